@@ -1,0 +1,1 @@
+"""Speed against peers, measured side by side. Run `make bench`."""

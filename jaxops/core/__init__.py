@@ -1,0 +1,1 @@
+"""Dispatch, autodiff, array conversion and sharding, each written once for every op."""

@@ -1,0 +1,187 @@
+"""Gives an op a hand-written backward pass, and keeps forward mode and higher orders.
+
+`jax.custom_vjp` would lose forward mode. Here the op has a `custom_jvp` whose tangent is one
+linear primitive. Evaluating that primitive differentiates a plain JAX twin of the op; transposing
+it runs the backward pass, whose own derivative comes from the twin again. So first-order reverse
+mode never touches the twin, and everything else costs what the twin costs.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# An op's operands. None stands for an optional one that is absent.
+Operands: TypeAlias = tuple[Array | None, ...]
+Function: TypeAlias = Callable[..., Sequence[Array]]
+# (operands, outputs, cotangents, wanted) -> the gradients of the wanted operands, in order.
+# The cotangent of an output that nothing depends on is None.
+Backward: TypeAlias = Callable[
+    [Operands, Sequence[Array], Operands, tuple[bool, ...]], Sequence[Array]
+]
+
+
+def differentiable(forward: Function, backward: Backward | None, twin: Function) -> Function:
+    """Joins an opaque forward and backward pass into a function that every transformation takes.
+
+    Args:
+        forward: maps the operands to the outputs. JAX never differentiates it.
+        backward: the backward pass, or None to differentiate the twin in reverse mode too.
+        twin: the same function as `forward`, in JAX that can be differentiated.
+
+    None of the three may close over a traced value.
+    """
+    op: Any = jax.custom_jvp(lambda *operands: tuple(forward(*operands)))
+
+    @functools.partial(op.defjvp, symbolic_zeros=True)
+    def _(operands: Operands, tangents: Sequence[Any]) -> tuple[Any, Any]:
+        outputs = op(*operands)
+        wanted = tuple(t is not None and not isinstance(t, SymbolicZero) for t in tangents)
+        smooth = [jnp.issubdtype(y.dtype, jnp.inexact) for y in outputs]
+        passes = _Passes(backward, twin, jax.tree.structure((operands, outputs)), wanted, smooth)
+        known, live = jax.tree.leaves((operands, outputs)), _pick(tangents, wanted)
+        if backward is None:
+            d_outputs = passes.push(known, live)
+        else:
+            first = len(known) - len(outputs)
+            d_outputs = _tangent_p.bind(
+                *known,
+                *live,
+                push=passes.push,
+                pull=passes.pull,
+                num_known=len(known),
+                like=tuple(_pick(range(first, len(known)), smooth)),
+            )
+        zeros = [zero_from_primal(y, symbolic_zeros=True) for y in outputs]
+        return outputs, _put(zeros, smooth, d_outputs)
+
+    return op
+
+
+def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def _put(items: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> tuple[Any, ...]:
+    """Undoes `_pick`: returns `items` with the flagged ones replaced by `new`, in order."""
+    replacements = iter(new)
+    return tuple(next(replacements) if f else item for item, f in zip(items, flags, strict=True))
+
+
+class _Passes:
+    """One call's linear map and its transpose, on the leaves of its operands and outputs."""
+
+    def __init__(
+        self,
+        backward: Backward | None,
+        twin: Function,
+        tree: Any,
+        wanted: tuple[bool, ...],
+        smooth: Sequence[bool],
+    ) -> None:
+        self.backward, self.twin, self.tree = backward, twin, tree
+        self.wanted, self.smooth = wanted, smooth
+
+    def _twin_of_wanted(self, known: Sequence[Array]) -> tuple[Function, list[Array]]:
+        operands, _ = self.tree.unflatten(known)
+
+        def twin(*live: Array) -> list[Array]:
+            return _pick(self.twin(*_put(operands, self.wanted, live)), self.smooth)
+
+        return twin, _pick(operands, self.wanted)
+
+    def push(self, known: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        return jax.jvp(*self._twin_of_wanted(known), list(tangents))[1]
+
+    def pull(self, known: Sequence[Array], cotangents: Operands) -> list[Array]:
+        @jax.custom_jvp
+        def by_hand(known: Sequence[Array], cotangents: Operands) -> list[Array]:
+            assert self.backward is not None
+            operands, outputs = self.tree.unflatten(known)
+            cotangents = _put([None] * len(outputs), self.smooth, cotangents)
+            return list(self.backward(operands, outputs, cotangents, self.wanted))
+
+        def by_twin(known: Sequence[Array], cotangents: Operands) -> list[Array]:
+            twin, live = self._twin_of_wanted(known)
+            used = [c is not None for c in cotangents]
+            _, transpose = jax.vjp(lambda *live: _pick(twin(*live), used), *live)
+            return list(transpose(_pick(cotangents, used)))
+
+        by_hand.defjvp(lambda xs, ts: (by_hand(*xs), _jvp_of_nonzero(by_twin, xs, ts)), True)
+        return by_hand(known, cotangents)
+
+
+def _jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """Returns the tangent of `function`, holding still the arguments with a symbolic zero."""
+    leaves, tree = jax.tree.flatten(primals)
+    tangents = tree.flatten_up_to(tangents)
+    moving = [not isinstance(t, SymbolicZero | ad.Zero) for t in tangents]
+
+    def of_moving(*live: Array) -> Any:
+        return function(*tree.unflatten(_put(leaves, moving, live)))
+
+    return jax.jvp(of_moving, _pick(leaves, moving), _pick(tangents, moving))[1]
+
+
+# Its operands are `num_known` values, then the tangents in which it is linear. Its results have
+# the types of the known values at the positions `like`.
+_tangent_p = Primitive("jaxops_tangent")
+_tangent_p.multiple_results = True
+
+
+def _evaluate(*operands: Array, push: Any, num_known: int, **_: Any) -> list[Array]:
+    return push(operands[:num_known], operands[num_known:])
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    evaluate = functools.partial(_evaluate, **params)
+    d_results = _jvp_of_nonzero(evaluate, tuple(operands), tuple(tangents))
+    return _tangent_p.bind(*operands, **params), d_results
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, pull: Any, num_known: int, **_: Any
+) -> list[Array | None]:
+    given = tuple(None if isinstance(c, ad.Zero) else c for c in cotangents)
+    if all(c is None for c in given):
+        return [None] * len(operands)
+    gradients = pull(operands[:num_known], given)
+    linear = map(ad.is_undefined_primal, operands[num_known:])
+    return [None] * num_known + [g if f else None for g, f in zip(gradients, linear, strict=True)]
+
+
+def _batch(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    push: Any,
+    pull: Any,
+    num_known: int,
+    like: tuple[int, ...],
+) -> tuple[Sequence[Array], list[int]]:
+    # A broadcast tangent transposes to the sum that a shared operand needs.
+    in_front = [i >= num_known or i in like for i in range(len(operands))]
+    moved = jax.vmap(lambda *xs: _pick(xs, in_front), tuple(axes))(*operands)
+    known_axes = _put(axes, in_front, [0] * len(moved))[:num_known]
+    results = _tangent_p.bind(
+        *_put(operands, in_front, moved),
+        push=jax.vmap(push, (known_axes, 0)),
+        pull=jax.vmap(pull, (known_axes, 0)),
+        num_known=num_known,
+        like=like,
+    )
+    return results, [0] * len(results)
+
+
+_tangent_p.def_impl(_evaluate)
+_tangent_p.def_abstract_eval(lambda *avals, like, **_: [avals[i] for i in like])
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_tangent_p] = _jvp
+ad.primitive_transposes[_tangent_p] = _transpose
+batching.primitive_batchers[_tangent_p] = _batch

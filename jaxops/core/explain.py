@@ -1,0 +1,86 @@
+"""Shows which implementation each call gets, and why."""
+
+import contextvars
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# Holds a new number for each `explain`, so that no cached trace hides a call from it.
+_explanation_id = jax.make_user_context(None)
+_ids = itertools.count(1)
+
+
+class Choice(NamedTuple):
+    """One call: the op, the implementation chosen, and why each earlier one was passed over."""
+
+    op: str
+    implementation: str
+    passed_over: Mapping[str, str]
+
+
+class Explanation(tuple[Choice, ...]):
+    """The choices made in one trace, in order. It prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no jaxops call with a choice of implementation"
+        rows = [("op", "implementation", "passed over")]
+        for op, implementation, passed_over in self:
+            reasons = [f"{name}: {reason}" for name, reason in passed_over.items()] or [""]
+            rows += [(op, implementation, reasons[0])] + [("", "", r) for r in reasons[1:]]
+        op_width, name_width = (max(len(row[i]) for row in rows) for i in (0, 1))
+        return "\n".join(f"{a:{op_width}}  {b:{name_width}}  {c}".rstrip() for a, b, c in rows)
+
+
+_choices: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar(
+    "jaxops_choices", default=None
+)
+
+
+def is_explaining() -> bool:
+    """Tells whether an `explain` is listening."""
+    return _choices.get() is not None
+
+
+def record(op: str, implementation: str, passed_over: Mapping[str, str]) -> None:
+    """Reports a choice to the enclosing `explain`, if there is one."""
+    choices = _choices.get()
+    if choices is not None:
+        choices.append(Choice(op, implementation, dict(passed_over)))
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Traces `fn(*args, **kwargs)` without running it, and lists the choices that jaxops makes.
+
+    Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced. Everything else is passed
+    as it is, so flags and sizes stay static.
+
+    Returns:
+        A tuple with an entry for each call, with the fields `op`, `implementation` and
+        `passed_over`. It prints as a table.
+
+    Example:
+        >>> x = jnp.ones((4, 2, 8))
+        >>> jaxops.explain(jaxops.dot_product_attention, x, x, x, is_causal=True)
+        op                     implementation  passed over
+        dot_product_attention  xla             pallas: the default device is cpu, not an NVIDIA GPU
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
+
+    def traced(tracers: dict[int, Any]) -> None:
+        args, kwargs = tree.unflatten(tracers.get(i, leaf) for i, leaf in enumerate(leaves))
+        fn(*args, **kwargs)
+
+    choices: list[Choice] = []
+    token = _choices.set(choices)
+    try:
+        with _explanation_id(next(_ids)):
+            jax.eval_shape(traced, arrays)
+    finally:
+        _choices.reset(token)
+    return Explanation(choices)

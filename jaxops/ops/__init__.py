@@ -1,0 +1,1 @@
+"""What each op means: its documentation, validation, canonical form and implementations."""

@@ -1,0 +1,1 @@
+"""The obvious `jax.numpy` formula of each op that has a faster form."""

@@ -1,0 +1,1 @@
+"""Lowerings tuned for XLA."""

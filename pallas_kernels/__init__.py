@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels on canonical shapes. Call them through `jaxops`."""

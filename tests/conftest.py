@@ -1,0 +1,36 @@
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a failure repeats; no deadline, since each new shape compiles.
+settings.register_profile(
+    "jaxops",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("jaxops")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    # Thousands of live executables exhaust the process's memory mappings.
+    yield
+    jax.clear_caches()
