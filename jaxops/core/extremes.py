@@ -1,0 +1,50 @@
+"""What every implementation of a minimum or maximum agrees on."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+# Each combining step that picks one element, and whether it picks the largest.
+PICKS_LARGEST = {"max": True, "absmax": True, "min": False, "absmin": False}
+
+
+def ranked(x: Array, combine: str) -> Array:
+    """Returns what is compared: `x`, or its magnitude, which for integers is unsigned."""
+    if not combine.startswith("abs"):
+        return x
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return jnp.abs(x).astype(f"u{x.dtype.name}")
+    return jnp.abs(x)
+
+
+def from_ranked(values: Array, dtype: Any) -> Array:
+    """Casts to `dtype`. The magnitude of the most negative integer saturates."""
+    if values.dtype.kind == "u" and jnp.issubdtype(dtype, jnp.signedinteger):
+        values = jnp.minimum(values, values.dtype.type(jnp.iinfo(dtype).max))
+    return values.astype(dtype)
+
+
+def identity(combine: str, dtype: Any) -> Any:
+    """Returns the result over no elements, as a scalar of `dtype`."""
+    lowest: float = 0
+    highest: float = 1
+    if jnp.issubdtype(dtype, jnp.floating):
+        lowest, highest = -math.inf, math.inf
+    elif jnp.issubdtype(dtype, jnp.integer):
+        lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return jnp.dtype(dtype).type({"max": lowest, "absmax": 0}.get(combine, highest))
+
+
+def taking_part(x: Array, where: Array | None, propagate_nan: bool) -> Array | None:
+    """Returns `where`, less the NaNs unless they propagate. None stands for all."""
+    if propagate_nan or not jnp.issubdtype(x.dtype, jnp.floating):
+        return where
+    return ~jnp.isnan(x) if where is None else where & ~jnp.isnan(x)
+
+
+def positions(shape: tuple[int, ...], axes: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers the elements of a slice in row-major order. The other axes have size 1."""
+    slice_shape = [n if a in axes else 1 for a, n in enumerate(shape)]
+    return jnp.arange(math.prod(slice_shape), dtype=dtype).reshape(slice_shape)

@@ -1,0 +1,192 @@
+"""cuDNN's `cudnnReduceTensor`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.core.arguments import accumulation_dtype, as_array, check_broadcasts_to, is_concrete
+from jaxops.core.extremes import PICKS_LARGEST
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.enums import NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from jaxops.ops.reductions.arguments import (
+    Axis,
+    DType,
+    Slices,
+    inexact_dtype,
+    read_dtype,
+    read_slices,
+    real_dtype,
+    total_dtype,
+)
+from jaxops.ops.reductions.canonical import reduce
+from jaxops.ops.reductions.extremes import ValuesAndIndices, check_index_fits, check_not_empty
+
+_COMBINE = {
+    ReduceTensorOp.ADD: "sum",
+    ReduceTensorOp.MUL: "prod",
+    ReduceTensorOp.MIN: "min",
+    ReduceTensorOp.MAX: "max",
+    ReduceTensorOp.AMAX: "absmax",
+    ReduceTensorOp.AVG: "mean",
+    ReduceTensorOp.NORM1: "norm1",
+    ReduceTensorOp.NORM2: "norm2",
+    ReduceTensorOp.MUL_NO_ZEROS: "prod_no_zeros",
+}
+
+
+@accepts_foreign
+def reduce_tensor(
+    x: ArrayLike,
+    op: ReduceTensorOp | int | str,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    indices: ReduceTensorIndices | int | str = "no_indices",
+    index_dtype: DTypeLike | None = None,
+    nan_propagation: NanPropagation | int | str = "propagate_nan",
+    alpha: ArrayLike = 1,
+    beta: ArrayLike = 0,
+    previous: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array | ValuesAndIndices:
+    """Returns `alpha * op(x) + beta * previous`, as cuDNN's `cudnnReduceTensor` does.
+
+    Args:
+        x: an array of any numeric or boolean type. MIN and MAX need a real one.
+        op: ADD, MUL, MIN, MAX, AMAX (the largest magnitude), AVG, NORM1, NORM2 or MUL_NO_ZEROS
+            (a product in which zeros count as 1).
+        axis: the axis or axes to reduce. None stands for all.
+        keepdims: whether the reduced axes stay, with size 1.
+        indices: "flattened_indices" also returns the winner's row-major position within the reduced
+            axes, and sends it the whole gradient. The first wins a tie. For MIN, MAX and AMAX only.
+        index_dtype: any integer type that holds every position; the default integer type if None.
+            In an unsigned type the largest value stands for -1.
+        nan_propagation: with "not_propagate_nan", MIN, MAX and AMAX pass NaNs over, and a slice of
+            nothing else gives the op's identity at index -1. The other ops always propagate.
+        alpha: a scalar, which may be traced. It applies before the result is rounded.
+        beta: likewise. Where it is 0, `previous` has no effect, even if it holds NaN.
+        previous: broadcasts to the result.
+        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+
+    Returns:
+        The values, or `(values, indices)`. Floating-point values have the type of `x`. Integers
+        keep their type under MIN, MAX and AMAX, widen as in `sum` under ADD, NORM1 and the products,
+        and become floating-point under AVG, NORM2 or a floating-point `alpha` or `beta`.
+
+    Example:
+        >>> x = jnp.array([[1.0, -7.0], [4.0, 2.0]])
+        >>> values, at = jaxops.reduce_tensor(x, "amax", axis=1, indices="flattened_indices")
+        >>> values.tolist(), at.tolist()
+        ([7.0, 4.0], [1, 0])
+        >>> float(jaxops.reduce_tensor(x, "norm1", alpha=0.5, beta=1, previous=3.0))
+        10.0
+    """
+    op = ReduceTensorOp.parse(op)
+    combine = _COMBINE[op]
+    slices = read_slices(op.name, x, axis, None, real=combine in ("min", "max"))
+    if combine in ("min", "max"):
+        check_not_empty(op.name, slices)
+    skips_nan = NanPropagation.parse(nan_propagation) == NanPropagation.NOT_PROPAGATE_NAN
+    alpha, beta = _read_factor(alpha, "alpha", 1), _read_factor(beta, "beta", 0)
+    outputs = _blend(
+        slices.x,
+        alpha,
+        beta,
+        None if beta is None else _read_previous(previous, slices, keepdims),
+        combine=combine,
+        axes=slices.axes,
+        keepdims=bool(keepdims),
+        index_dtype=_read_index_dtype(op, indices, index_dtype, slices),
+        propagate_nan=not (skips_nan and combine in PICKS_LARGEST),
+        implementation=implementation,
+    )
+    return outputs[0] if len(outputs) == 1 else ValuesAndIndices(*outputs)
+
+
+def _read_index_dtype(op: ReduceTensorOp, indices: Any, dtype: Any, slices: Slices) -> DType | None:
+    if ReduceTensorIndices.parse(indices) == ReduceTensorIndices.NO_INDICES:
+        return None
+    if _COMBINE[op] not in PICKS_LARGEST:
+        raise ValueError(
+            f"indices exist for MIN, MAX and AMAX only, got op {op.name}; pass indices='no_indices'"
+        )
+    dtype = read_dtype(int if dtype is None else dtype, "index_dtype")
+    check_index_fits(dtype, slices)
+    return dtype
+
+
+def _read_factor(factor: Any, name: str, neutral: int) -> Array | None:
+    """Returns None for a factor that is known to change nothing."""
+    if not isinstance(factor, int | float):
+        array = as_array(factor, name)
+        if array.ndim:
+            raise ValueError(f"{name} must be a scalar, got shape {array.shape}; pass one number")
+    if is_concrete(factor) and np.asarray(factor) == neutral:
+        return None
+    return as_array(factor, name)
+
+
+def _read_previous(previous: Any, slices: Slices, keepdims: bool) -> Array:
+    if previous is None:
+        raise ValueError("beta is traced or not 0, but previous is None; pass previous, or beta=0")
+    previous = as_array(previous, "previous")
+    sizes = enumerate(slices.x.shape)
+    shape = [1 if a in slices.axes else n for a, n in sizes if keepdims or a not in slices.axes]
+    check_broadcasts_to(previous.shape, shape, "previous", "the result's shape")
+    return previous
+
+
+def _value_dtype(combine: str, dtype: DType) -> DType:
+    if combine == "mean":
+        return inexact_dtype(dtype)
+    if combine == "norm2" or (dtype.kind == "c" and combine in ("norm1", "absmax")):
+        return real_dtype(dtype)
+    return dtype if combine in PICKS_LARGEST else total_dtype(dtype)
+
+
+@compiled
+def _blend(
+    x: Array,
+    alpha: Array | None,
+    beta: Array | None,
+    previous: Array | None,
+    *,
+    combine: str,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    index_dtype: DType | None,
+    propagate_nan: bool,
+    implementation: Implementation | None,
+) -> list[Array]:
+    dtype = wide = _value_dtype(combine, x.dtype)
+    terms = jax.tree.leaves((alpha, beta, previous))
+    if terms and jnp.issubdtype(dtype, jnp.inexact):
+        wide = accumulation_dtype(dtype)
+    values, *indices = reduce(
+        x,
+        None,
+        name="reduce_tensor",
+        combine=combine,
+        axes=axes,
+        keepdims=keepdims,
+        dtype=dtype if combine in PICKS_LARGEST else wide,
+        index_dtype=index_dtype,
+        propagate_nan=propagate_nan,
+        implementation=implementation,
+    )
+    if not jnp.issubdtype(dtype, jnp.inexact) or any(t.dtype.kind == "c" for t in terms):
+        dtype = wide = jax.dtypes.result_type(dtype, *terms)
+    values = values.astype(wide)
+    if alpha is not None:
+        values = alpha.astype(wide) * values
+    if beta is not None and previous is not None:
+        # Only what 0 would not cancel is dropped, which keeps the derivative in `beta`.
+        previous = jnp.where((beta == 0) & ~jnp.isfinite(previous), 0, previous)
+        values = values + beta.astype(wide) * previous.astype(wide)
+    return [values.astype(dtype), *indices]

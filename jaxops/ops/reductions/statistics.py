@@ -1,0 +1,296 @@
+"""Sums, products, moments and norms, with the Array API's signatures and type rules."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.core.arguments import accumulation_dtype, as_array, static_float
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.moments import count
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.ops.reductions.arguments import (
+    Axis,
+    DType,
+    at_rank,
+    inexact_dtype,
+    read_dtype,
+    read_slices,
+    real_dtype,
+    total_dtype,
+)
+from jaxops.ops.reductions.canonical import reduce, reduce_slices
+
+_NORMS = {0: "norm0", 1: "norm1", 2: "norm2", math.inf: "absmax", -math.inf: "absmin"}
+
+
+@accepts_foreign
+def sum(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Adds up each slice. Half-precision numbers accumulate in float32, and an empty sum is 0.
+
+    Args:
+        x: an array of any numeric or boolean type.
+        axis: the axis or axes that make up a slice. None stands for all.
+        dtype: the type of the result, to which `x` is cast first. By default it is the type of
+            `x`, but integers and booleans widen to the default integer width.
+        keepdims: whether the reduced axes stay, with size 1.
+        where: booleans that broadcast to `x`. An element marked False affects neither the result
+            nor a gradient, even if it is NaN.
+        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+
+    Example:
+        >>> jaxops.sum(jnp.array([[1, 2], [3, 4]]), axis=1).tolist()
+        [3, 7]
+    """
+    return _total("sum", x, axis, dtype, keepdims, where, implementation)
+
+
+@accepts_foreign
+def prod(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Multiplies each slice out. An empty product is 1. Arguments and types are those of `sum`.
+
+    Example:
+        >>> jaxops.prod(jnp.array([[1, 2], [3, 4]]), axis=1).tolist()
+        [2, 12]
+    """
+    return _total("prod", x, axis, dtype, keepdims, where, implementation)
+
+
+@accepts_foreign
+def mean(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns each slice's sum over its number of elements, which for none is NaN.
+
+    Integers and booleans give the default floating-point type. The arguments are those of `sum`.
+
+    Example:
+        >>> float(jaxops.mean(jnp.array([1, 2, jnp.nan]), where=jnp.array([True, True, False])))
+        1.5
+    """
+    slices = read_slices("mean", x, axis, where)
+    return reduce_slices(
+        slices,
+        name="mean",
+        combine="mean",
+        keepdims=keepdims,
+        dtype=inexact_dtype(slices.x.dtype),
+        implementation=implementation,
+    )[0]
+
+
+@accepts_foreign
+def var(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    correction: ArrayLike = 0.0,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `sum(abs(x - mean) ** 2) / (n - correction)` for each slice of `n` elements.
+
+    The result is real, and NaN unless `n > correction`. A `correction` of 1 gives the unbiased
+    estimate. A large common offset costs no accuracy. The other arguments are those of `sum`.
+
+    Example:
+        >>> float(jaxops.var(1e7 + jnp.arange(4.0)))
+        1.25
+    """
+    return _spread("var", x, axis, correction, keepdims, where, implementation)
+
+
+@accepts_foreign
+def std(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    correction: ArrayLike = 0.0,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns the square root of `var`, even where `var` itself would overflow or underflow.
+
+    On a constant slice the result and its gradient are 0.
+
+    Example:
+        >>> jax.grad(jaxops.std)(jnp.full(3, 0.1)).tolist()
+        [0.0, 0.0, 0.0]
+    """
+    return _spread("std", x, axis, correction, keepdims, where, implementation)
+
+
+@accepts_foreign
+def vector_norm(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    ord: float = 2,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `sum(abs(x) ** ord) ** (1 / ord)` for each slice, as a real number.
+
+    It neither overflows nor underflows where the elements and the result are normal numbers, and
+    its gradient at zero is 0. `ord` is static: inf gives the largest magnitude, -inf the smallest,
+    and 0 counts the elements that are not zero. The other arguments are those of `sum`.
+
+    Example:
+        >>> f"{jaxops.vector_norm(jnp.array([3e20, 4e20])):.3g}"
+        '5e+20'
+    """
+    slices = read_slices("vector_norm", x, axis, where)
+    order = static_float(ord, "ord")
+    if math.isnan(order):
+        raise ValueError("ord must be a number, inf or -inf, got nan")
+    return reduce_slices(
+        slices,
+        name="vector_norm",
+        combine=_NORMS.get(order, "norm"),
+        order=None if order in _NORMS else order,
+        keepdims=keepdims,
+        dtype=real_dtype(slices.x.dtype),
+        implementation=implementation,
+    )[0]
+
+
+def _total(
+    name: str,
+    x: ArrayLike,
+    axis: Axis,
+    dtype: DTypeLike | None,
+    keepdims: bool,
+    where: ArrayLike | None,
+    implementation: Implementation | None,
+) -> Array:
+    x, where, axes = read_slices(name, x, axis, where)
+    result = total_dtype(x.dtype) if dtype is None else read_dtype(dtype, "dtype")
+    if x.dtype.kind == "c" and result.kind != "c":
+        raise TypeError(f"dtype must be complex when x is, got {result}; pass x.real or abs(x)")
+    return _cast_and_reduce(
+        x,
+        where,
+        name=name,
+        axes=axes,
+        keepdims=bool(keepdims),
+        dtype=result,
+        implementation=implementation,
+    )
+
+
+@compiled
+def _cast_and_reduce(
+    x: Array,
+    where: Array | None,
+    *,
+    name: str,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    dtype: DType,
+    implementation: Implementation | None,
+) -> Array:
+    # A kernel widens as it reads, so only a cast that can change a value is made here.
+    widens = dtype.itemsize > x.dtype.itemsize and (
+        jnp.issubdtype(x.dtype, jnp.floating) == jnp.issubdtype(dtype, jnp.floating)
+    )
+    return reduce(
+        x if widens else x.astype(dtype),
+        where,
+        name=name,
+        combine=name,
+        axes=axes,
+        keepdims=keepdims,
+        dtype=dtype,
+        implementation=implementation,
+    )[0]
+
+
+def _spread(
+    name: str,
+    x: ArrayLike,
+    axis: Axis,
+    correction: ArrayLike,
+    keepdims: bool,
+    where: ArrayLike | None,
+    implementation: Implementation | None,
+) -> Array:
+    x, where, axes = read_slices(name, x, axis, where)
+    if not isinstance(correction, int | float):
+        correction = as_array(correction, "correction")
+        if correction.ndim or correction.dtype.kind == "c":
+            raise TypeError(f"correction must be one real number, got {correction!r}")
+    else:
+        correction = float(correction)
+    return _corrected_spread(
+        x,
+        where,
+        correction,
+        name=name,
+        axes=axes,
+        keepdims=bool(keepdims),
+        implementation=implementation,
+    )
+
+
+@compiled
+def _corrected_spread(
+    x: Array,
+    where: Array | None,
+    correction: Any,
+    *,
+    name: str,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    implementation: Implementation | None,
+) -> Array:
+    dtype = real_dtype(x.dtype)
+    wide = accumulation_dtype(dtype)
+
+    def run(x: Array, where: Array | None, combine: str, axes: tuple[int, ...]) -> Array:
+        options = {"name": name, "keepdims": True, "dtype": wide, "implementation": implementation}
+        return reduce(x, where, combine=combine, axes=axes, **options)[0]  # type: ignore[arg-type]
+
+    combine = "variance" if name == "var" else "deviation"
+    if x.dtype.kind == "c":
+        parts = jnp.stack([run(part, where, combine, axes) for part in (x.real, x.imag)])
+        spread = run(parts, None, "sum" if name == "var" else "norm2", (0,))[0]
+    else:
+        spread = run(x, where, combine, axes)
+    n = count(x.real.astype(wide), at_rank(where, x.ndim), axes)
+    freedom = n - jnp.asarray(correction, wide)
+    factor = jnp.where(freedom > 0, n / freedom, jnp.nan)
+    spread = (spread * (factor if name == "var" else jnp.sqrt(factor))).astype(dtype)
+    return spread if keepdims else spread.squeeze(axes)

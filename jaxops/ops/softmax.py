@@ -1,0 +1,121 @@
+"""Softmax, log-softmax and log-sum-exp."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops.core import dispatch, sharding
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, inexact_dtype, read_slices
+from jaxops.reference import softmax as reference
+from jaxops.xla import softmax as xla
+
+
+def _signature(x: Array, _: Any, *, kind: str, axes: tuple[int, ...]) -> sharding.Signature:
+    labels, kept = axis_labels(x.ndim, axes)
+    return sharding.Signature((labels, labels), (kept if kind == "logsumexp" else labels,))
+
+
+_OP = dispatch.Op(
+    reference=reference.softmax,
+    xla=dispatch.Kernel(xla.forward, xla.backward),
+    signature=_signature,
+    pallas="pallas_kernels.softmax",
+)
+
+
+@accepts_foreign
+def softmax(
+    x: ArrayLike,
+    *,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `exp(x) / sum(exp(x))` over each slice, computed in at least float32.
+
+    Args:
+        x: real numbers. Integers and booleans become the default floating-point type.
+        axis: the axis or axes that make up a slice. None stands for all.
+        where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
+            the other results nor a gradient, even if it is NaN.
+        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+
+    Returns:
+        An array of the shape and type of `x`. A slice with nothing but -inf, or with nothing left
+        by `where`, gives 0 and a gradient of 0. A slice with NaN or +inf gives NaN.
+
+    Example:
+        >>> jaxops.softmax(jnp.array([[3.0, 3.0], [-jnp.inf, -jnp.inf]])).tolist()
+        [[0.5, 0.5], [0.0, 0.0]]
+    """
+    x, where, axes = read_slices("softmax", x, axis, where, real=True)
+    return _run(x, where, kind="softmax", axes=axes, implementation=implementation)
+
+
+@accepts_foreign
+def log_softmax(
+    x: ArrayLike,
+    *,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `x - logsumexp(x)` over each slice: the logarithm of `softmax`, with its arguments.
+
+    An element that takes no part gives -inf and has no gradient.
+
+    Example:
+        >>> jaxops.log_softmax(jnp.array([5.0, 9.0]), where=jnp.array([True, False])).tolist()
+        [0.0, -inf]
+    """
+    x, where, axes = read_slices("log_softmax", x, axis, where, real=True)
+    return _run(x, where, kind="log_softmax", axes=axes, implementation=implementation)
+
+
+@accepts_foreign
+def logsumexp(
+    x: ArrayLike,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `log(sum(exp(x)))` for each slice of real numbers, without overflow.
+
+    The result is at least float32. Over nothing, or nothing but -inf, it is -inf and its gradient
+    is 0. The arguments are those of `sum`.
+
+    Example:
+        >>> float(jaxops.logsumexp(jnp.array([1000.0, -jnp.inf])))
+        1000.0
+    """
+    x, where, axes = read_slices("logsumexp", x, axis, where, real=True)
+    return _run(
+        x,
+        where,
+        kind="logsumexp",
+        axes=axes,
+        keepdims=bool(keepdims),
+        implementation=implementation,
+    )
+
+
+@compiled
+def _run(
+    x: Array,
+    where: Array | None,
+    *,
+    kind: str,
+    axes: tuple[int, ...],
+    implementation: Implementation | None,
+    keepdims: bool = False,
+) -> Array:
+    operands = (x.astype(inexact_dtype(x.dtype)), at_rank(where, x.ndim))
+    (y,) = dispatch.run(_OP, kind, operands, implementation, kind=kind, axes=axes)
+    return jnp.expand_dims(y, axes) if keepdims else y
