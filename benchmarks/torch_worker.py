@@ -36,7 +36,7 @@ def main() -> None:
         pickle.dump(value, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
-    reply(torch.__version__)
+    reply(str(torch.__version__))
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
         kind, *request = pickle.load(sys.stdin.buffer)
         if kind == "load":

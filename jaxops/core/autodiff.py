@@ -27,21 +27,25 @@ Backward: TypeAlias = Callable[
 ]
 
 
-def differentiable(forward: Function, backward: Backward | None, twin: Function) -> Function:
+def differentiable(
+    forward: Function, backward: Backward | None, twin: Function, saving: Function | None = None
+) -> Function:
     """Joins an opaque forward and backward pass into a function that every transformation takes.
 
     Args:
         forward: maps the operands to the outputs. JAX never differentiates it.
         backward: the backward pass, or None to differentiate the twin in reverse mode too.
         twin: the same function as `forward`, in JAX that can be differentiated.
+        saving: stands in for `forward` under differentiation, if `backward` needs an output that
+            `forward` otherwise leaves out.
 
-    None of the three may close over a traced value.
+    None of them may close over a traced value.
     """
     op: Any = jax.custom_jvp(lambda *operands: tuple(forward(*operands)))
 
     @functools.partial(op.defjvp, symbolic_zeros=True)
     def _(operands: Operands, tangents: Sequence[Any]) -> tuple[Any, Any]:
-        outputs = op(*operands)
+        outputs = (op if saving is None else differentiable(saving, backward, twin))(*operands)
         wanted = tuple(t is not None and not isinstance(t, SymbolicZero) for t in tangents)
         smooth = [jnp.issubdtype(y.dtype, jnp.inexact) for y in outputs]
         passes = _Passes(backward, twin, jax.tree.structure((operands, outputs)), wanted, smooth)

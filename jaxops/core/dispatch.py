@@ -56,6 +56,7 @@ class Op:
             and higher orders. The reference by default.
         broadcasts: whether all operands share leading batch axes, on which all but the first
             may have size 1. `vmap` then adds a batch axis and leaves the kernel as it is.
+        saving: options that are set for a forward pass that a backward pass may follow.
     """
 
     reference: Function
@@ -64,6 +65,7 @@ class Op:
     pallas: str | None = None
     twin: Function | None = None
     broadcasts: bool = False
+    saving: Mapping[str, Any] | None = None
 
 
 def run(
@@ -94,6 +96,9 @@ def run(
         with_current_settings(functools.partial(call.forward, on_gpu)),
         with_current_settings(functools.partial(call.backward, on_gpu)) if has_backward else None,
         with_current_settings(functools.partial(call.plain, op.twin or op.reference)),
+        with_current_settings(functools.partial(call.forward, on_gpu, **op.saving))
+        if op.saving
+        else None,
     )(*operands)
 
 
@@ -129,11 +134,11 @@ class _Call:
             arrays,
         )
 
-    def forward(self, on_gpu: bool, *operands: Array | None) -> Sequence[Array]:
+    def forward(self, on_gpu: bool, *operands: Array | None, **overrides: Any) -> Sequence[Array]:
         arrays, tree = jax.tree.flatten(operands)
 
         def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
-            return self._pass("forward", on_gpu, on_cpu)(*tree.unflatten(xs))
+            return self._pass("forward", on_gpu, on_cpu)(*tree.unflatten(xs), **overrides)
 
         broadcasts = range(1, len(arrays))
         return self._launch(self.name, function, self._signature(operands), broadcasts, arrays)

@@ -132,6 +132,8 @@ def _mapped(function: Callable[..., Any], in_axes: tuple[int | None, ...]) -> Ca
 
 _kernel_p = Primitive("jaxops_kernel")
 _kernel_p.multiple_results = True
+# Lowering expands any high-level primitive in the kernel, so JAX need not look inside for one.
+_kernel_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _kernel_p.def_impl(lambda *operands, call, on_cpu, **_: call.function(on_cpu, *operands))
 _kernel_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_kernel_p, functools.partial(_lower, False))

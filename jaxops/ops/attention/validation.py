@@ -1,0 +1,296 @@
+"""Checks attention's arguments, and sorts them into arrays and static options."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops.core import arguments
+from jaxops.ops.attention.key_range import FARTHEST, Limits, Window
+
+
+class Sizes(NamedTuple):
+    """The sizes of one call: the broadcast batch shape, T, S and N."""
+
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    heads: int
+
+
+class Arrays(NamedTuple):
+    """A call's traced arguments, checked but not yet of full rank."""
+
+    query: Array
+    key: Array
+    value: Array
+    limits: Limits
+    bias: Array | None
+    mask: Array | None
+    sinks: Array | None
+    scale: Array | None  # A scale that is not known at trace time.
+    dropout_key: Array | None
+
+
+class Options(NamedTuple):
+    """A call's static arguments."""
+
+    sizes: Sizes
+    scale: float
+    soft_cap: float | None
+    dropout_rate: float
+    heads_first: bool
+    window: Window
+    offset: int | None  # The queries' offset, where it is known without reading an array.
+
+
+def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Sizes:
+    """Checks that query, key and value fit together."""
+    for name, x, time, heads, size in (
+        ("query", query, "T", "N", "H"),
+        ("key", key, "S", "K", "H"),
+        ("value", value, "S", "K", "Hv"),
+    ):
+        if x.ndim < 3:
+            form = f"{heads}, {time}, {size}" if heads_first else f"{time}, {heads}, {size}"
+            raise ValueError(
+                f"{name} must have shape [..., {form}], got {x.shape}; "
+                "for a single head, add an axis of size 1"
+            )
+    time_axis, head_axis = (-2, -3) if heads_first else (-3, -2)
+    if key.shape[-3:-1] != value.shape[-3:-1]:
+        raise ValueError(
+            f"key and value must have the same length and number of heads, got shapes {key.shape} "
+            f"and {value.shape}; only their last axes may differ"
+        )
+    if query.shape[-1] != key.shape[-1]:
+        raise ValueError(
+            f"query and key must have the same head size, got {query.shape[-1]} and "
+            f"{key.shape[-1]}; project them to one size"
+        )
+    heads, key_heads = query.shape[head_axis], key.shape[head_axis]
+    if heads % key_heads if key_heads else heads:
+        raise ValueError(
+            f"query has {heads} heads, which is not a multiple of key's {key_heads} heads; give "
+            f"each key head an equal group, and check that heads_first={heads_first} fits the layout"
+        )
+    batches = [x.shape[:-3] for x in (query, key, value)]
+    try:
+        batch = np.broadcast_shapes(*batches)
+    except ValueError:
+        raise ValueError(
+            f"the batch axes of query, key and value must broadcast, got {batches}; "
+            "give each axis one size or 1"
+        ) from None
+    return Sizes(batch, query.shape[time_axis], key.shape[time_axis], heads)
+
+
+def read_arguments(
+    query: Array,
+    key: Array,
+    value: Array,
+    sizes: Sizes,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    query_offset: Any = None,
+    key_start: Any = None,
+    key_end: Any = None,
+    segment_ids: Any = None,
+    logits_soft_cap: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
+    heads_first: bool = False,
+) -> tuple[Arrays, Options]:
+    """Checks every option of `dot_product_attention` against `sizes`."""
+    window = _read_window(local_window_size, is_causal)
+    offset = _static_offset(query_offset, window, sizes)
+    limits = Limits(
+        _read_per_row(query_offset, "query_offset", sizes),
+        _read_per_row(query_seq_lengths, "query_seq_lengths", sizes, low=0, high=sizes.queries),
+        _read_per_row(
+            key_value_seq_lengths, "key_value_seq_lengths", sizes, low=0, high=sizes.keys
+        ),
+        _read_per_query(key_start, "key_start", sizes),
+        _read_per_query(key_end, "key_end", sizes),
+        _read_segment_ids(segment_ids, sizes),
+    )
+    static_scale, traced_scale = _read_scale(scale, query.shape[-1])
+    rate, dropout_key = _read_dropout(dropout_rate, dropout_key)
+    arrays = Arrays(
+        query,
+        key,
+        value,
+        limits,
+        _read_bias(bias, sizes),
+        _read_mask(mask, sizes),
+        _read_sinks(sinks, sizes),
+        traced_scale,
+        dropout_key,
+    )
+    cap = _read_soft_cap(logits_soft_cap)
+    return arrays, Options(sizes, static_scale, cap, rate, bool(heads_first), window, offset)
+
+
+def _read_window(size: Any, is_causal: bool) -> Window:
+    if not arguments.is_concrete(is_causal):
+        raise TypeError("is_causal must be a Python bool, not a traced value; make it static")
+    sides = tuple(size) if isinstance(size, Sequence) or np.ndim(size) else (size, size)
+    read = [n if n is None else arguments.static_int(n, "local_window_size") for n in sides]
+    if len(read) != 2 or any(n is not None and n < 0 for n in read):
+        raise ValueError(
+            f"local_window_size must be a count or a pair (before, after), none negative, got "
+            f"{size!r}; (n, 0) sees the query's own key and the n before it"
+        )
+    before, after = (None if n is None or n >= FARTHEST else n for n in read)
+    return before, 0 if is_causal else after
+
+
+def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
+    if offset is not None:
+        # Only the two offsets that shapes alone give are static. Were every concrete one, an
+        # eager decoding loop would compile at each step.
+        usual = (0, sizes.keys - sizes.queries)
+        return offset if isinstance(offset, int) and offset in usual and sizes.queries > 1 else None
+    if window != (None, None) and sizes.queries != sizes.keys:
+        raise ValueError(
+            f"is_causal or local_window_size with {sizes.queries} queries and {sizes.keys} keys "
+            "needs query_offset, the key position of the first query: pass query_offset=0 to align "
+            f"the starts (as jax.nn does), or query_offset={sizes.keys - sizes.queries} (S - T) to "
+            "align the ends, as in decoding"
+        )
+    return 0
+
+
+def _fit(x: Any, target: tuple[int, ...], name: str, form: str) -> Any:
+    """Checks that `x` broadcasts to `target`. Extra leading axes of size 1 go, as in jax.nn."""
+    extra = x.ndim - len(target)
+    if extra > 0 and math.prod(x.shape[:extra]) == 1:
+        x = x.reshape(x.shape[extra:])
+    arguments.check_broadcasts_to(x.shape, target, name, form)
+    return x
+
+
+def _read_per_row(x: Any, name: str, sizes: Sizes, **bounds: int) -> Any:
+    if x is None:
+        return None
+    return _fit(arguments.as_positions(x, name, **bounds), sizes.batch, name, "the batch shape")
+
+
+def _read_per_query(x: Any, name: str, sizes: Sizes) -> Any:
+    if x is None:
+        return None
+    x, target = arguments.as_positions(x, name), (*sizes.batch, sizes.queries)
+    # At a lower rank, [B] and [T] could not be told apart.
+    if x.ndim not in (0, len(target)):
+        raise ValueError(
+            f"{name} must be a scalar or have the full rank of [..., T] = {target}, got shape "
+            f"{x.shape}; use {name}[:, None] for one value a sequence, {name}[None] for one a query"
+        )
+    return _fit(x, target, name, "[..., T]")
+
+
+def _read_segment_ids(ids: Any, sizes: Sizes) -> Array | None:
+    if ids is None:
+        return None
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.dtype.itemsize == 8:
+        # JAX may narrow them, which could make two ids equal.
+        ids = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+    ids = arguments.as_array(ids, "segment_ids")
+    if jnp.issubdtype(ids.dtype, jnp.inexact):
+        raise TypeError(f"segment_ids must be integers, got {ids.dtype}; use astype(jnp.int32)")
+    if sizes.queries != sizes.keys or ids.shape[-1:] != (sizes.queries,):
+        raise ValueError(
+            f"segment_ids needs shape [..., T] and as many queries as keys, got {ids.shape} with "
+            f"T = {sizes.queries} and S = {sizes.keys}; otherwise use key_start and key_end"
+        )
+    return _fit(ids, (*sizes.batch, sizes.queries), "segment_ids", "[..., T]")
+
+
+def _logits_shape(sizes: Sizes) -> tuple[int, ...]:
+    return (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
+
+
+def _read_bias(bias: Any, sizes: Sizes) -> Array | None:
+    if bias is None:
+        return None
+    bias = arguments.as_array(bias, "bias")
+    if jnp.issubdtype(bias.dtype, jnp.integer):
+        bias = bias.astype(float)
+    if not jnp.issubdtype(bias.dtype, jnp.floating):
+        raise TypeError(f"bias must hold real numbers, got {bias.dtype}; pass booleans as mask")
+    return _fit(bias, _logits_shape(sizes), "bias", "[..., N, T, S]")
+
+
+def _read_mask(mask: Any, sizes: Sizes) -> Array | None:
+    if mask is None:
+        return None
+    mask = arguments.as_array(mask, "mask")
+    if mask.dtype != bool:
+        raise TypeError(
+            f"mask must be boolean, true where a key is seen, got {mask.dtype}; pass mask != 0, "
+            "or pass numbers to add to the logits as bias"
+        )
+    return _fit(mask, _logits_shape(sizes), "mask", "[..., N, T, S]")
+
+
+def _read_sinks(sinks: Any, sizes: Sizes) -> Array | None:
+    if sinks is None:
+        return None
+    sinks = arguments.as_array(sinks, "sinks")
+    if sinks.shape != (sizes.heads,):
+        raise ValueError(
+            f"sinks must have shape [N] = ({sizes.heads},), got {sinks.shape}; "
+            "give one logit for each query head"
+        )
+    return sinks
+
+
+def _read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
+    if scale is None:
+        return 1 / math.sqrt(max(head_size, 1)), None
+    if arguments.is_concrete(scale):
+        return arguments.static_float(scale, "scale"), None
+    if jnp.ndim(scale):
+        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; scale the query")
+    return 1.0, scale
+
+
+def _read_soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    cap = arguments.static_float(cap, "logits_soft_cap")
+    if not cap > 0:
+        raise ValueError(f"logits_soft_cap must be positive, got {cap}; pass None for no cap")
+    return cap if math.isfinite(cap) else None
+
+
+def _read_dropout(rate: Any, key: Any) -> tuple[float, Array | None]:
+    rate = arguments.static_float(rate, "dropout_rate")
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must lie in [0, 1), got {rate}; it is the share to drop")
+    if rate == 0:
+        return rate, None
+    if key is None:
+        raise ValueError(
+            f"dropout_rate={rate} needs a dropout_key; pass dropout_key=jax.random.key(seed), "
+            "or dropout_rate=0.0 for inference"
+        )
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == jnp.uint32 and np.ndim(key) == 1):
+        raise TypeError(
+            f"dropout_key must be one PRNG key, got {type(key).__name__} of shape {shape}; "
+            "make one with jax.random.key(seed)"
+        )
+    return rate, key

@@ -1,0 +1,66 @@
+"""Attention with the whole matrix of logits in memory."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core import dropout
+from jaxops.core.arguments import accumulation_dtype
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    key_start: Array,
+    key_end: Array,
+    bias: Array | None,
+    mask: Array | None,
+    sinks: Array | None,
+    dropout_seeds: Array | None,
+    *,
+    scale: float,
+    soft_cap: float | None,
+    dropout_rate: float,
+    heads_first: bool,
+    **_: Any,
+) -> tuple[Array, Array]:
+    """Returns the output and the log-sum-exp."""
+    dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
+    q, k, v = (x.astype(dtype) for x in (query, key, value))
+    if not heads_first:
+        q, k, v = (x.swapaxes(-2, -3) for x in (q, k, v))
+    k, v = (jnp.repeat(x, q.shape[-3] // max(x.shape[-3], 1), axis=-3) for x in (k, v))
+
+    position = jnp.arange(k.shape[-2])
+    visible = (key_start[..., None, :, None] <= position) & (position < key_end[..., None, :, None])
+    if mask is not None:
+        visible &= mask
+    if bias is not None:
+        visible &= bias != -jnp.inf
+    # Padding may hold NaN, which even a weight of zero would let through.
+    live, seen = visible.any(-1)[..., None], visible.any(-2)[..., None]
+    q, k, v = jnp.where(live, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
+
+    logits = jnp.einsum("...th,...sh->...ts", q * scale, k)
+    if soft_cap is not None:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
+    if bias is not None:
+        logits += bias.astype(dtype)
+    logits = jnp.where(visible, logits, -jnp.inf)
+
+    sink = -jnp.inf if sinks is None else sinks[..., None, None].astype(dtype)
+    top = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True, initial=-jnp.inf), sink))
+    empty = top == -jnp.inf
+    top = jnp.where(empty, 0, top)
+    weights = jnp.exp(logits - top)
+    total = jnp.where(empty, 1, weights.sum(-1, keepdims=True) + jnp.exp(sink - top))
+    probabilities = weights / total
+    if dropout_seeds is not None:
+        keep = dropout.keep_mask(dropout_seeds, q.shape[-2], k.shape[-2], dropout_rate)
+        probabilities = dropout.drop(probabilities, keep, dropout_rate)
+
+    out = jnp.where(live, jnp.einsum("...ts,...sh->...th", probabilities, v), 0).astype(query.dtype)
+    lse = jnp.where(empty, -jnp.inf, top + jnp.log(total))[..., 0]
+    return (out, lse) if heads_first else (out.swapaxes(-2, -3), lse.swapaxes(-1, -2))

@@ -1,0 +1,140 @@
+"""The backward pass: the probabilities of each chunk are recomputed from the log-sum-exp."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.xla.attention.online import over_chunks
+from jaxops.xla.attention.plan import Plan
+from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.tile import (
+    Chunk,
+    Tile,
+    capped_products,
+    count_tiles,
+    dropped,
+    load_queries,
+    only,
+    product,
+    with_bias,
+)
+
+# A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
+# whole row, it has lost the logarithm of the sum altogether.
+_COARSE_LSE = 256
+
+
+class Gradients(NamedTuple):
+    """The gradients so far, None where one is not wanted. All but the query's are sums."""
+
+    query: Array | None
+    key: Array | None
+    value: Array | None
+    bias: Array | None
+
+
+def gradients(
+    problem: Problem,
+    plan: Plan,
+    outputs: tuple[Array, Array],
+    cotangents: tuple[Array, Array | None],
+    wanted: tuple[bool, ...],
+) -> Gradients:
+    """Returns the gradients that `wanted` flags, in the order of `Gradients`."""
+    operands = (problem.query, problem.key, problem.value, problem.bias)
+    dtypes = (problem.query.dtype, problem.dtype, problem.dtype, problem.dtype)
+    zeros = (
+        jnp.zeros(x.shape, dtype) if flag and x is not None else None
+        for x, dtype, flag in zip(operands, dtypes, wanted, strict=True)
+    )
+    out, lse = outputs
+    d_out, d_lse = cotangents
+
+    def body(index: Array, sums: Gradients) -> Gradients:
+        tile = Tile(problem, plan, index, once=True)
+        d_rows = tile.pinned(tile.queries(d_out).astype(problem.dtype))
+        d_total = None if d_lse is None else tile.queries(d_lse[..., None])
+        baseline = _baseline(tile.queries(out), d_rows, d_total)
+        return _tile_gradients(tile, tile.queries(lse[..., None]), d_rows, baseline, sums)
+
+    return lax.fori_loop(0, count_tiles(problem, plan), body, Gradients(*zeros))
+
+
+def sink_gradient(
+    problem: Problem, outputs: tuple[Array, Array], cotangents: tuple[Array, Array | None]
+) -> Array:
+    """Returns the gradient of the sinks: logits like any other, whose value is zero."""
+    assert problem.sinks is not None
+    (out, lse), (d_out, d_lse) = outputs, cotangents
+    d_total = None if d_lse is None else d_lse[..., None]
+    baseline = _baseline(out, d_out.astype(problem.dtype), d_total)[..., 0]
+    time_axis = -1 if problem.heads_first else -2
+    share = jnp.exp(jnp.expand_dims(problem.sinks, time_axis) - lse)
+    gradient = -jnp.where(lse == -jnp.inf, 0, share * baseline).sum(time_axis)
+    shared = tuple(i for i, n in enumerate(problem.sinks.shape) if n < gradient.shape[i])
+    return gradient.sum(shared, keepdims=True)
+
+
+def _baseline(out: Array, d_out: Array, d_lse: Array | None) -> Array:
+    """Returns b in `d_logits = p * (d_p - b)`. A padded query's NaN cotangent stays out of it."""
+    baseline = jnp.where(out != 0, out * d_out, 0).sum(-1, keepdims=True)
+    return baseline if d_lse is None else baseline - d_lse
+
+
+def _tile_gradients(
+    tile: Tile, lse: Array, d_out: Array, baseline: Array, sums: Gradients
+) -> Gradients:
+    problem = tile.problem
+    query, scale = load_queries(tile)
+    lse = jnp.where(lse == -jnp.inf, 0, lse)
+    # Dividing these by the rows' true sums corrects every product that the probabilities enter.
+    correction = _rounding_correction(tile, query, scale, lse)
+    d_out, baseline = d_out * correction, baseline * correction
+
+    def step(chunk: Chunk, sums: Gradients) -> Gradients:
+        d_query, d_key, d_value, d_bias = sums
+        rows, d_rows = only(chunk.live, query), only(chunk.live, d_out)
+        capped = capped_products(tile, rows, scale, chunk)
+        p = jnp.exp(with_bias(capped, chunk) - lse)
+        d_p = dropped(tile, chunk, product(tile, "...gth,...sh->...gts", d_rows, chunk.value))
+        d_logits = p * (d_p - only(chunk.live, baseline))
+        if d_bias is not None:
+            d_bias = tile.add_pairs(d_bias, chunk.times, only(chunk.live, d_logits))
+        if problem.soft_cap is not None:
+            d_logits *= 1 - jnp.square(capped / problem.soft_cap)
+        if d_query is not None:
+            d_query += only(chunk.live, product(tile, "...gts,...sh->...gth", d_logits, chunk.key))
+        if d_key is not None:
+            update = _sum_over_queries(tile, d_logits, rows) * scale
+            d_key = tile.add_keys(d_key, chunk.times, only(chunk.seen, update))
+        if d_value is not None:
+            update = _sum_over_queries(tile, dropped(tile, chunk, p), d_rows)
+            d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
+        return Gradients(d_query, d_key, d_value, d_bias)
+
+    d_query = None if sums.query is None else jnp.zeros(query.shape, problem.dtype)
+    result = over_chunks(tile, step, sums._replace(query=d_query))
+    if sums.query is None or result.query is None:
+        return result
+    return result._replace(query=tile.add_queries(sums.query, result.query * problem.scale))
+
+
+def _sum_over_queries(tile: Tile, weights: Array, rows: Array) -> Array:
+    weights, rows = (x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in (weights, rows))
+    return product(tile, "...ts,...th->...sh", weights, rows)
+
+
+def _rounding_correction(tile: Tile, query: Array, scale: float, lse: Array) -> Array:
+    """Returns 1 over each row's sum of `exp(logits - lse)`. It costs nothing on usual rows."""
+    coarse = jnp.abs(lse) > _COARSE_LSE
+
+    def step(chunk: Chunk, total: Array) -> Array:
+        logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
+        return total + only(chunk.live, jnp.exp(logits - lse).sum(-1, keepdims=True))
+
+    total = jnp.zeros_like(lse)
+    if tile.problem.sinks is not None:
+        total = jnp.exp(tile.heads(tile.problem.sinks[..., None, None]) - lse)
+    total = over_chunks(tile, step, total, enabled=coarse.any())
+    return jnp.where(coarse & (total != 0), 1 / total, 1)

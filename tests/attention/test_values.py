@@ -1,0 +1,107 @@
+"""Results and gradients against the float64 oracle, at sizes that cross tile edges."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxops.xla import attention as xla
+from jaxops.xla.attention import fused, plan
+from tests.attention.cases import check_case, make_case, named_cases
+
+# Both exceed the CPU's largest tile for these options, and neither is a multiple of it.
+LARGE = named_cases(531, 1047, 8, np.float32)
+SMALL = named_cases(9, 14, 6, np.float32)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_xla(name):
+    check_case(LARGE[name](), "xla")
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_reference(name):
+    check_case(SMALL[name](), "reference")
+
+
+@pytest.mark.parametrize("name", ["left_padded_offset", "bias_mask_cap", "sinks_residual", "beams"])
+def test_tiles_for_accelerators(name, monkeypatch):
+    monkeypatch.setattr(fused, "make_plan", lambda problem: None)
+    monkeypatch.setattr(xla, "cpu_plan", lambda problem: plan.wide_plan(problem, logits=1))
+    check_case(named_cases(150, 277, 8, np.float32)[name](), "xla")
+
+
+@pytest.mark.parametrize("implementation", ["xla", "reference"])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, np.float64])
+def test_types(dtype, implementation):
+    with jax.enable_x64(dtype == np.float64):
+        check_case(named_cases(140, 300, 24, dtype)["left_padded_offset"](), implementation)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(((), 1025, 1025, 1, 1, 7, {"is_causal": True}), id="1025 tokens, head size 7"),
+        pytest.param(((2,), 5, 6, 9, 3, 12, {"value_size": 8}), id="9 heads on 3, value size 8"),
+        pytest.param(((4,), 5, 6, 2, 2, 4, {"bias": (1, 2, 5, 6)}), id="bias shared by a batch"),
+        pytest.param(((1,), 2, 600, 2, 1, 8, {"key_dtype": jnp.bfloat16}), id="bfloat16 cache"),
+        pytest.param(((), 70, 4200, 1, 1, 4, {}), id="too wide to fuse"),
+        pytest.param(((7,), 300, 300, 14, 14, 64, {}), id="several blocks of heads"),
+        pytest.param(
+            ((2,), 40, 900, 1, 1, 4, {"local_window_size": 5, "query_offset": np.array([9, 700])}),
+            id="windows far apart",
+        ),
+    ],
+)
+def test_shapes(case):
+    *sizes, options = case
+    check_case(make_case(*sizes, np.float32, **options), None)
+
+
+@st.composite
+def calls(draw):
+    length = st.sampled_from([1, 2, 17, 127, 129, 257, 520])
+    t = draw(length)
+    s = draw(st.just(t) | length)
+    batch = draw(st.sampled_from([(), (2,), (2, 1, 2)]))
+    key_heads = draw(st.integers(1, 2))
+    heads = key_heads * draw(st.integers(1, 3))
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+
+    def thinned(shape):
+        return tuple(n if rng.random() < 0.6 else 1 for n in shape)
+
+    choices = {
+        "is_causal": lambda: True,
+        "local_window_size": lambda: tuple(map(int, rng.integers(0, 200, 2))),
+        "query_offset": lambda: rng.integers(-3, s, batch),
+        "query_seq_lengths": lambda: rng.integers(t // 2, t + 1, batch),
+        "key_value_seq_lengths": lambda: rng.integers(s // 2, s + 1, batch),
+        "key_start": lambda: rng.integers(0, s // 2 + 1, thinned((*batch, t))),
+        "key_end": lambda: rng.integers(s // 2, s + 9, thinned((*batch, t))),
+        "segment_ids": lambda: np.cumsum(rng.random((*batch, t)) < 0.02, -1) % 2,
+        "bias": lambda: thinned((*batch, heads, t, s)),
+        "mask": lambda: thinned((*batch, heads, t, s)),
+        "logits_soft_cap": lambda: 1.5,
+        "sinks": lambda: True,
+        "return_residual": lambda: True,
+        "heads_first": lambda: True,
+        "key_batch": lambda: thinned(batch),
+        "scale": lambda: -0.2,
+    }
+    names = draw(st.lists(st.sampled_from(list(choices)), min_size=2, max_size=6, unique=True))
+    options = {name: choices[name]() for name in names}
+    if t != s:
+        options.pop("segment_ids", None)
+        options.setdefault("query_offset", s - t)
+    # Without it, a query with one key has a gradient of exactly 0, which sets no scale for errors.
+    options["return_residual"] = options.get("return_residual") or min(t, s) < 3
+    return make_case(batch, t, s, heads, key_heads, draw(st.integers(1, 9)), np.float32, **options)
+
+
+@settings(max_examples=20)
+@given(calls())
+def test_mixes_of_options(case):
+    check_case(case, "xla")
