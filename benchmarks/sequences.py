@@ -1,0 +1,129 @@
+"""The recurrent layers and the CRF, beside a plain scan and PyTorch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jaxops
+from benchmarks.harness import Case
+
+STEPS = UNITS = 256
+_FLOORS = {1: 1.7, 32: 0.9}
+
+
+def _scan_lstm(x: Array, w_ih: Array, w_hh: Array, b_ih: Array, b_hh: Array) -> Array:
+    def step(state: tuple[Array, Array], x_t: Array) -> tuple[tuple[Array, Array], Array]:
+        h, c = state
+        i, f, g, o = jnp.split(x_t @ w_ih + b_ih + h @ w_hh + b_hh, 4, axis=1)
+        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    w_ih, w_hh, zeros = w_ih.T, w_hh.T, jnp.zeros((len(x), UNITS))
+    return lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def _scan_gru(x: Array, w_ih: Array, w_hh: Array, b_ih: Array, b_hh: Array) -> Array:
+    def step(h: Array, x_t: Array) -> tuple[Array, Array]:
+        xr, xu, xs = jnp.split(x_t @ w_ih + b_ih, 3, axis=1)
+        hr, hu, hs = jnp.split(h @ w_hh + b_hh, 3, axis=1)
+        u = jax.nn.sigmoid(xu + hu)
+        h = u * h + (1 - u) * jnp.tanh(xs + jax.nn.sigmoid(xr + hr) * hs)
+        return h, h
+
+    w_ih, w_hh = w_ih.T, w_hh.T
+    return lax.scan(step, jnp.zeros((len(x), UNITS)), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def _gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
+    return lambda *inputs: jax.grad(lambda xs: jnp.square(layer(*xs)).sum())(inputs)
+
+
+def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
+    height = UNITS * (4 if layer == "LSTM" else 3)
+    scan = _scan_lstm if layer == "LSTM" else _scan_gru
+
+    def inputs(rng: np.random.Generator) -> list[Any]:
+        shapes = [(height, UNITS), (height, UNITS), (height,), (height,)]
+        weights = [rng.uniform(-1, 1, shape) / UNITS**0.5 for shape in shapes]
+        return [x.astype(np.float32) for x in (rng.normal(size=(batch, STEPS, UNITS)), *weights)]
+
+    def ours(x: Array, *weights: Array) -> Array:
+        if layer == "LSTM":
+            return jaxops.lstm(x, jaxops.LSTMWeights.from_torch(*weights)).hidden
+        return jaxops.gru(x, jaxops.GRUWeights.from_torch(*weights)).hidden
+
+    return Case(
+        f"{layer}, batch {batch}, {STEPS} steps, {UNITS} units" + ", with gradient" * gradient,
+        inputs,
+        _gradient(ours) if gradient else ours,
+        {"plain scan": _gradient(scan) if gradient else scan},
+        floor=None if gradient else _FLOORS[batch],
+        torch=("benchmarks.sequences_torch:recurrent", {"layer": layer, "gradient": gradient}),
+    )
+
+
+def _scan_viterbi(emissions: Array, transitions: Array) -> tuple[Array, Array]:
+    def forward(alpha: Array, emission: Array) -> tuple[Array, Array]:
+        sums = alpha[:, :, None] + transitions
+        return sums.max(1) + emission, sums.argmax(1)
+
+    def back(tag: Array, pointer: Array) -> tuple[Array, Array]:
+        return jnp.take_along_axis(pointer, tag[:, None], axis=1)[:, 0], tag
+
+    alpha, pointers = lax.scan(forward, emissions[:, 0], emissions.swapaxes(0, 1)[1:])
+    first, tags = lax.scan(back, alpha.argmax(1), pointers, reverse=True)
+    return jnp.concatenate([first[None], tags]).T, alpha.max(1)
+
+
+def _crf_inputs(batch: int, tags: int, rng: np.random.Generator) -> list[Any]:
+    return [rng.normal(size=s).astype(np.float32) for s in ((batch, STEPS, tags), (tags, tags))]
+
+
+def _viterbi(batch: int, tags: int, floor: float | None = None) -> Case:
+    return Case(
+        f"Viterbi, batch {batch}, {STEPS} steps, {tags} tags",
+        functools.partial(_crf_inputs, batch, tags),
+        jaxops.crf_decode,
+        {"plain scan": _scan_viterbi},
+        floor=floor,
+        torch=("benchmarks.sequences_torch:viterbi", {}),
+    )
+
+
+def _scan_log_likelihood(emissions: Array, transitions: Array) -> Array:
+    def step(alpha: Array, emission: Array) -> tuple[Array, None]:
+        return jax.nn.logsumexp(alpha[:, :, None] + transitions, axis=1) + emission, None
+
+    alpha, _ = lax.scan(step, emissions[:, 0], emissions.swapaxes(0, 1)[1:])
+    score = emissions[:, :, 0].sum(1) + (STEPS - 1) * transitions[0, 0]
+    return score - jax.nn.logsumexp(alpha, axis=1)
+
+
+def _likelihood(batch: int, tags: int) -> Case:
+    def ours(emissions: Array, transitions: Array) -> Array:
+        return jaxops.crf_log_likelihood(emissions, np.zeros(STEPS, int), transitions)
+
+    return Case(
+        f"CRF likelihood, batch {batch}, {STEPS} steps, {tags} tags, with gradient",
+        functools.partial(_crf_inputs, batch, tags),
+        _gradient(ours),
+        {"plain scan": _gradient(_scan_log_likelihood)},
+        tolerance=1e-3,  # The plain scan's scores grow with length, and lose digits.
+    )
+
+
+def cases() -> list[Case]:
+    """Returns the suite's rows."""
+    layers = [
+        _recurrent(layer, batch, gradient)
+        for gradient in (False, True)
+        for layer in ("LSTM", "GRU")
+        for batch in _FLOORS
+    ]
+    return [*layers, _viterbi(32, 32, floor=10), _viterbi(8, 128), _likelihood(32, 32)]

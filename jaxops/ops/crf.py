@@ -1,0 +1,278 @@
+"""Linear-chain conditional random fields: decoding, likelihood and marginals."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops.core.arguments import (
+    accumulation_dtype,
+    as_mask,
+    as_positions,
+    check_broadcasts_to,
+    clamp_positions,
+    is_concrete,
+)
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.sharding import vary_like
+from jaxops.core.tracing import compiled, with_current_settings
+from jaxops.ops.parameters import as_optional_parameter, as_parameter
+from jaxops.ops.sequence_batch import as_lengths, as_sequences, over_batch, within_lengths
+from jaxops.xla.crf import best_path, finite_max, log_sum_exp, messages
+
+
+class CRFDecodeResult(NamedTuple):
+    """The best tags and their score."""
+
+    tags: Array
+    score: Array
+
+
+class _Scores(NamedTuple):
+    emissions: Array
+    transitions: Array
+    start: Any
+    end: Any
+
+
+@accepts_foreign
+def crf_decode(
+    emissions: ArrayLike,
+    transitions: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> CRFDecodeResult:
+    """Finds the tags y with the highest score, by Viterbi's algorithm.
+
+        score(y) = start[y[0]] + sum(emissions[t, y[t]]) + sum(transitions[y[t-1], y[t]])
+                   + end[y[-1]]
+
+    A score of -inf forbids. Ties take the lowest tag, from the last step back. Sums are taken in
+    at least float32, and the score has the type of `emissions`. Its gradient counts the uses of
+    each term on the path returned.
+
+    Args:
+        emissions: [..., T, N] for N tags.
+        transitions: [N, N]; `transitions[i, j]` scores tag i followed by tag j.
+        start: [N], zeros by default.
+        end: [N], zeros by default.
+        lengths: [...]. Later steps are masked.
+        mask: boolean, broadcast to [..., T]. A step where it is false is skipped as if it were cut
+            out, wherever it lies and even if it holds NaN.
+
+    Returns:
+        `tags` [..., T], -1 at masked steps, and `score` [...]. An empty sequence scores 0, and one
+        in which every path is forbidden -inf.
+
+    Example:
+        >>> emissions = jnp.array([[2.0, 0.0], [0.0, 1.0], [0.0, 0.5]])
+        >>> transitions = jnp.array([[0.0, -jnp.inf], [0.0, 0.0]])
+        >>> tags, score = jaxops.crf_decode(emissions, transitions)
+        >>> tags.tolist(), float(score)
+        ([0, 0, 0], 2.0)
+    """
+    operands = _read(emissions, transitions, start, end, lengths, mask)
+    return CRFDecodeResult(*_crf(*operands, None, task=_decode))
+
+
+@accepts_foreign
+def crf_log_likelihood(
+    emissions: ArrayLike,
+    tags: ArrayLike,
+    transitions: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Returns the log-probability of `tags`: score(tags) - log(sum over y of exp(score(y))).
+
+    The score and the other arguments are those of `crf_decode`. The gradient needs memory in
+    proportion to `emissions`.
+
+    Args:
+        tags: integers [..., T] from 0 to N - 1; anything at masked steps. A concrete tag out of
+            range raises, and a traced one gives NaN.
+
+    Returns:
+        [...], of the type of `emissions`. An empty sequence gives 0. Forbidden tags give -inf,
+        with finite gradients.
+
+    Example:
+        >>> ll = jaxops.crf_log_likelihood(jnp.zeros((3, 2)), [0, 1, 1], jnp.zeros((2, 2)))
+        >>> round(float(jnp.exp(ll)), 3)
+        0.125
+    """
+    scores, lengths, flags = _read(emissions, transitions, start, end, lengths, mask)
+    tags = _read_tags(tags, scores.emissions.shape, lengths, mask)
+    return _crf(scores, lengths, flags, tags, task=_log_likelihood)[0]
+
+
+@accepts_foreign
+def crf_marginals(
+    emissions: ArrayLike,
+    transitions: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Returns the probability of each tag at each step, by the forward-backward algorithm.
+
+    A path has probability in proportion to exp(score). The score and the arguments are those of
+    `crf_decode`.
+
+    Returns:
+        [..., T, N], of the type of `emissions`. It is 0 at masked steps, and throughout a sequence
+        in which every path is forbidden.
+
+    Example:
+        >>> transitions = jnp.array([[0.0, -jnp.inf], [0.0, 0.0]])
+        >>> np.asarray(jaxops.crf_marginals(jnp.zeros((3, 2)), transitions)).round(2)
+        array([[0.25, 0.75],
+               [0.5 , 0.5 ],
+               [0.75, 0.25]], dtype=float32)
+    """
+    return _crf(*_read(emissions, transitions, start, end, lengths, mask), None, task=_marginals)[0]
+
+
+def as_emissions(emissions: Any, name: str) -> Array:
+    """Reads the scores [..., T, N] of at least one tag."""
+    emissions = as_sequences(emissions, name, "[..., T, N]")
+    if emissions.shape[-1] == 0:
+        raise ValueError(f"{name} must score at least one tag, got shape {emissions.shape}")
+    return emissions
+
+
+def _read(
+    emissions: Any, transitions: Any, start: Any, end: Any, lengths: Any, mask: Any
+) -> tuple[_Scores, Any, Any]:
+    emissions = as_emissions(emissions, "emissions")
+    batch, (steps, n) = emissions.shape[:-2], emissions.shape[-2:]
+    scores = _Scores(
+        emissions,
+        as_parameter(transitions, "transitions", "[N, N]", (n, n)),
+        as_optional_parameter(start, "start", "[N]", (n,)),
+        as_optional_parameter(end, "end", "[N]", (n,)),
+    )
+    if mask is not None:
+        mask = as_mask(mask, "mask")
+        check_broadcasts_to(mask.shape, (*batch, steps), "mask", "[..., T]")
+    return scores, as_lengths(lengths, batch, steps), mask
+
+
+def _read_tags(tags: Any, shape: tuple[int, ...], lengths: Any, mask: Any) -> Any:
+    tags = as_positions(tags, "tags")
+    check_broadcasts_to(tags.shape, shape[:-1], "tags", "[..., T]")
+    if is_concrete((tags, lengths, mask)):
+        used = np.broadcast_to(True if mask is None else np.asarray(mask), shape[:-1])
+        if lengths is not None:
+            used = used & (np.arange(shape[-2]) < lengths[..., None])
+        wrong = np.broadcast_to(tags, used.shape)[used & ((tags < 0) | (tags >= shape[-1]))]
+        if wrong.size:
+            raise ValueError(
+                f"tags must be between 0 and {shape[-1] - 1} for {shape[-1]} tags, got {wrong[0]}; "
+                "leave padding out with lengths or mask"
+            )
+    return tags
+
+
+@compiled
+def _crf(
+    scores: _Scores,
+    lengths: Array | None,
+    mask: Array | None,
+    tags: Array | None,
+    *,
+    task: Callable[[_Scores, Array, Any], Sequence[Array]],
+) -> Sequence[Array]:
+    """Runs `task` on one batch axis, with no optional score, no NaN in padding and some step."""
+    shape, dtype = scores.emissions.shape, scores.emissions.dtype
+    batch, (steps, n) = shape[:-2], shape[-2:]
+    wide = accumulation_dtype(*(x.dtype for x in jax.tree.leaves(scores)))
+
+    def rows(batched: Any, shared: Any) -> list[Array]:
+        emissions, lengths, mask, tags = batched
+        valid = jnp.ones(emissions.shape[:2], bool) if mask is None else mask
+        if lengths is not None:
+            valid &= within_lengths(lengths, steps)
+        emissions = jnp.where(valid[:, :, None], emissions, 0).astype(wide)
+        shared = [jnp.zeros(n, wide) if x is None else x.astype(wide) for x in shared]
+        if steps == 0:  # One masked step stands in for none.
+            emissions, valid, tags = jax.tree.map(
+                lambda x: jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype), (emissions, valid, tags)
+            )
+        results = task(*vary_like((_Scores(emissions, *shared), valid, tags)))
+        results = [y[:, :steps] if y.ndim > 1 else y for y in results]
+        return [y.astype(dtype) if y.dtype == wide else y for y in results]
+
+    batched = (
+        scores.emissions,
+        None if lengths is None else jnp.broadcast_to(lengths, batch),
+        *jax.tree.map(lambda x: jnp.broadcast_to(x, shape[:-1]), (mask, tags)),
+    )
+    return over_batch(rows, batch, batched, scores[1:], num_results=2 if task is _decode else 1)
+
+
+def _decode(scores: _Scores, valid: Array, _: None) -> tuple[Array, Array]:
+    emissions, *others = lax.stop_gradient(scores)
+    tags, score = best_path(emissions, valid, *others)
+
+    # The score is known already, and only its derivative needs the terms along the path.
+    @with_current_settings
+    def along_path(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        return attach(*primals), _step_scores(tangents[1], *primals[2:]).sum(1)
+
+    attach: Any = jax.custom_jvp(lambda score, scores, valid, tags: score)
+    attach.defjvp(along_path)
+    score = attach(jnp.where(valid.any(1), score, 0), scores, valid, tags)
+    return jnp.where(valid, tags, -1), score
+
+
+def _log_likelihood(scores: _Scores, valid: Array, tags: Array) -> tuple[Array]:
+    scores, n = _centred(scores), len(scores.transitions)
+    tags = clamp_positions(tags, -1, n)
+    unknown = (valid & ((tags < 0) | (tags == n))).any(1)
+    _, shifts, last = messages(scores.emissions, valid, scores.transitions, scores.start)
+    rest = jnp.where(valid.any(1), log_sum_exp(last + scores.end, axis=1), 0)
+    # Step by step, since the two totals grow with length and their difference need not.
+    terms = _step_scores(scores, valid, jnp.clip(tags, 0, n - 1)) - jnp.where(valid, shifts, 0)
+    # Where every path is forbidden the terms sum to -inf, and that is the result.
+    result = terms.sum(1) - jnp.where(rest == -jnp.inf, 0, rest)
+    return (jnp.where(unknown, jnp.nan, result),)
+
+
+def _marginals(scores: _Scores, valid: Array, _: None) -> tuple[Array]:
+    emissions, transitions, start, end = _centred(scores)
+    before = messages(emissions, valid, transitions, start)[0]
+    after = messages(emissions, valid, transitions.T, end, reverse=True)[0]
+    logits = jnp.where(valid[:, :, None], before + emissions + after, -jnp.inf)
+    weights = jnp.exp(logits - finite_max(logits, axis=2))
+    total = weights.sum(2, keepdims=True)
+    return (weights / jnp.where(total == 0, 1, total),)
+
+
+def _centred(scores: _Scores) -> _Scores:
+    """Takes out each step's largest emission, which changes no probability and saves digits."""
+    return scores._replace(emissions=scores.emissions - finite_max(scores.emissions, axis=2))
+
+
+def _step_scores(scores: _Scores, valid: Array, tags: Array) -> Array:
+    """Returns what each step [B, T] adds to the score of `tags`. It is linear in `scores`."""
+    step = jnp.arange(valid.shape[1])
+    latest = lax.cummax(jnp.where(valid, step, -1), axis=1)
+    previous = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    previous_tags = jnp.take_along_axis(tags, jnp.maximum(previous, 0), axis=1)
+    arriving = jnp.where(previous < 0, scores.start[tags], scores.transitions[previous_tags, tags])
+    emitted = jnp.take_along_axis(scores.emissions, tags[:, :, None], axis=2)[:, :, 0]
+    leaving = jnp.where(step == latest[:, -1:], scores.end[tags], 0)
+    return jnp.where(valid, arriving + emitted + leaving, 0)

@@ -1,0 +1,82 @@
+"""Reads and checks the parameters of a layer: its weights, sizes and flags."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops.core.arguments import as_floating, is_concrete, static_int
+from jaxops.core.foreign import is_foreign, to_jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def as_parameter(x: Any, name: str, form: str, shape: tuple[int | None, ...]) -> Array:
+    """Reads a floating-point array of `shape`, spelled `form`, in which None is any size."""
+    x = as_floating(x, name)
+    if x.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, x.shape, strict=True)):
+        sizes = f" = {shape}".replace("None", "any") if any(n is not None for n in shape) else ""
+        raise ValueError(f"{name} must have shape {form}{sizes}, got {x.shape}")
+    return x
+
+
+def as_optional_parameter(
+    x: Any, name: str, form: str, shape: tuple[int | None, ...]
+) -> Array | None:
+    """Like `as_parameter`, and lets None through."""
+    return None if x is None else as_parameter(x, name, form, shape)
+
+
+def positive_size(size: Any, name: str) -> int:
+    """Reads the size of a layer."""
+    size = static_int(size, name)
+    if size < 1:
+        raise ValueError(f"{name} must be at least 1, got {size}")
+    return size
+
+
+def static_flag(flag: Any, name: str) -> bool:
+    """Reads an option that must be known at trace time."""
+    if not is_concrete(flag):
+        raise TypeError(f"{name} must be a Python bool, not a traced value; make it static")
+    return bool(flag)
+
+
+def uniform(key: Array, shape: tuple[int, ...], bound: float, dtype: DTypeLike) -> Array:
+    """Draws parameters uniformly from (-bound, bound)."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a floating-point type such as jnp.float32, got {dtype}")
+    return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def copies_foreign(loader: Callable[P, R]) -> Callable[P, R]:
+    """Lets a loader of weights take another library's arrays, trainable ones too.
+
+    The weights are copies, so that further training in that library leaves them alone. Outside
+    64-bit mode float64 weights are kept in NumPy, so that a call on float64 tensors loses nothing.
+    """
+
+    def copy(x: Any) -> Any:
+        if not is_foreign(x):
+            return x
+        return jnp.copy(to_jax(x.detach() if hasattr(x, "detach") else x)).block_until_ready()
+
+    def keep_width(x: Array) -> Any:
+        return x if x.dtype == jax.dtypes.canonicalize_dtype(x.dtype) else np.asarray(x)
+
+    @functools.wraps(loader)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not any(map(is_foreign, jax.tree.leaves((args, kwargs)))):
+            return loader(*args, **kwargs)
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            args, kwargs = jax.tree.map(copy, (args, kwargs))
+            weights = loader(*args, **kwargs)
+        return jax.tree.map(keep_width, weights)
+
+    return wrapper

@@ -1,0 +1,80 @@
+"""The one definition of each cell, shared by the layers and by Paddle's kernels.
+
+Gates come as pre-activations, one array each, in Paddle's order. Every formula is elementwise.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.enums import KernelType
+from jaxops.enums.paddle import ACTIVATION_NAMES
+
+Activation: TypeAlias = Callable[[Array], Array]
+
+ACTIVATIONS: Mapping[str, Activation] = {
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "identity": lambda x: x,
+}
+
+
+def activation_name(value: Any, name: str) -> str:
+    """Reads an activation in any of Paddle's spellings, and returns its key in `ACTIVATIONS`."""
+    message = f"{name} must be one of {', '.join(map(repr, ACTIVATIONS))}, got {value!r}"
+    alias = ACTIVATION_NAMES.get(value.lower()) if isinstance(value, str) else None
+    try:
+        key = KernelType.parse(alias or value).name.lower().removeprefix("v")
+    except (TypeError, ValueError) as error:
+        raise type(error)(message) from None
+    if key not in ACTIVATIONS:
+        raise ValueError(message)
+    return key
+
+
+def lstm_cell(
+    gates: Sequence[Array],
+    c_prev: Array | None,
+    peepholes: Sequence[Array] | None,
+    act_gate: Activation,
+    act_cand: Activation,
+    act_cell: Activation,
+) -> tuple[Array, Array]:
+    """Returns (c, h). Gates are candidate, input, forget, output; peepholes serve the last three.
+
+    A first step has no `c_prev`, and never reads the forget gate.
+    """
+    candidate, input_gate, forget_gate, output_gate = gates
+    if peepholes and c_prev is not None:
+        input_gate = input_gate + peepholes[0] * c_prev
+        forget_gate = forget_gate + peepholes[1] * c_prev
+    c = act_cand(candidate) * act_gate(input_gate)
+    if c_prev is not None:
+        c = c + c_prev * act_gate(forget_gate)
+    if peepholes:
+        output_gate = output_gate + peepholes[2] * c
+    return c, act_cell(c) * act_gate(output_gate)
+
+
+def gru_reset(reset_gate: Array, x: Array, act_gate: Activation) -> Array:
+    """Applies the reset gate: to the state in Paddle, and to its product in PyTorch."""
+    return act_gate(reset_gate) * x
+
+
+def gru_update(
+    update_gate: Array,
+    candidate: Array,
+    h_prev: Array | None,
+    act_gate: Activation,
+    act_cand: Activation,
+    gate_keeps_state: bool = False,
+) -> Array:
+    """Returns the new state, a blend of the candidate and `h_prev`, which a first step lacks."""
+    u = act_gate(update_gate)
+    take, keep = (1 - u, u) if gate_keeps_state else (u, 1 - u)
+    h = take * act_cand(candidate)
+    return h if h_prev is None else h + keep * h_prev

@@ -1,0 +1,280 @@
+"""The weights of the recurrent layers, and their loaders."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.ops.parameters import (
+    as_optional_parameter,
+    as_parameter,
+    copies_foreign,
+    positive_size,
+    uniform,
+)
+from jaxops.ops.recurrent.cells import activation_name
+
+Convention: TypeAlias = Literal["torch", "paddle", "paddle_origin"]
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LSTMWeights:
+    """The weights of `lstm`, for inputs of size M and a state of size D.
+
+    A pytree whose leaves are the arrays; the activations are static. Blocks of D columns belong
+    to the candidate and the input, forget and output gates, in that order.
+
+    Attributes:
+        weight_x: [M, 4D].
+        weight_h: [D, 4D].
+        bias: [4D], or None.
+        peephole: [3D] for the input, forget and output gates, or None.
+        act_gate: the gates' activation: "sigmoid", "tanh", "relu" or "identity".
+        act_cand: the candidate's.
+        act_cell: the cell's, on its way to the hidden state.
+
+    Example:
+        >>> jaxops.LSTMWeights.init(jax.random.key(0), 3, 5).weight_h.shape
+        (5, 20)
+    """
+
+    weight_x: Array
+    weight_h: Array
+    bias: Array | None = None
+    peephole: Array | None = None
+    act_gate: str = dataclasses.field(default="sigmoid", metadata=_STATIC)
+    act_cand: str = dataclasses.field(default="tanh", metadata=_STATIC)
+    act_cell: str = dataclasses.field(default="tanh", metadata=_STATIC)
+
+    @classmethod
+    def init(
+        cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
+    ) -> Self:
+        """Draws weights as `torch.nn.LSTM` does: uniformly within 1 / sqrt(hidden_size)."""
+        return cls.from_torch(*_draw(key, input_size, hidden_size, 4, dtype))
+
+    @classmethod
+    @copies_foreign
+    def from_paddle(
+        cls,
+        weight_x: ArrayLike,
+        weight_h: ArrayLike,
+        bias: ArrayLike | None,
+        peephole: ArrayLike | None = None,
+        *,
+        act_gate: str | int = "sigmoid",
+        act_cand: str | int = "tanh",
+        act_cell: str | int = "tanh",
+    ) -> "LSTMWeights":
+        """Loads the weights of Paddle's `lstm` or `fusion_lstm`, whose layout is this class's.
+
+        Paddle stores the peepholes after the bias, in one array [1, 7D]: pass the two parts.
+        """
+        given: Any = (weight_x, weight_h, bias, peephole, act_gate, act_cand, act_cell)
+        return checked_lstm(cls(*given))
+
+    @classmethod
+    @copies_foreign
+    def from_torch(
+        cls, weight_ih: Any, weight_hh: Any, bias_ih: Any = None, bias_hh: Any = None
+    ) -> Self:
+        """Loads one layer and direction of `torch.nn.LSTM`, or a `torch.nn.LSTMCell`.
+
+        Args:
+            weight_ih: [4D, M], a tensor or an array. Tensors are copied.
+            weight_hh: [4D, D].
+            bias_ih: [4D], or None.
+            bias_hh: [4D], or None. The two biases are stored as their sum.
+        """
+        # PyTorch's order is input, forget, candidate, output.
+        weight_x, weight_h, bias_x, bias_h = _read_torch(
+            weight_ih, weight_hh, bias_ih, bias_hh, order=(2, 0, 1, 3)
+        )
+        return cls(weight_x, weight_h, _add(bias_x, bias_h))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GRUWeights:
+    """The weights of `gru`, for inputs of size M and a state of size D.
+
+    A pytree whose leaves are the arrays; the convention and the activations are static. Blocks of
+    D columns belong to the update gate, the reset gate and the candidate, in that order.
+
+    Attributes:
+        weight_x: [M, 3D].
+        weight_h: [D, 3D].
+        bias: [3D], or None.
+        candidate_bias: [D], or None: PyTorch's hidden bias of the candidate, which the reset gate
+            multiplies. Paddle has none.
+        convention: "torch", "paddle" or "paddle_origin". `gru` gives their formulas.
+        act_gate: the gates' activation: "sigmoid", "tanh", "relu" or "identity".
+        act_cand: the candidate's.
+
+    Example:
+        >>> jaxops.GRUWeights.init(jax.random.key(0), 3, 5).convention
+        'torch'
+    """
+
+    weight_x: Array
+    weight_h: Array
+    bias: Array | None = None
+    candidate_bias: Array | None = None
+    convention: Convention = dataclasses.field(default="torch", metadata=_STATIC)
+    act_gate: str = dataclasses.field(default="sigmoid", metadata=_STATIC)
+    act_cand: str = dataclasses.field(default="tanh", metadata=_STATIC)
+
+    @classmethod
+    def init(
+        cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
+    ) -> Self:
+        """Draws weights as `torch.nn.GRU` does, for its convention."""
+        return cls.from_torch(*_draw(key, input_size, hidden_size, 3, dtype))
+
+    @classmethod
+    @copies_foreign
+    def from_paddle(
+        cls,
+        weight_x: ArrayLike,
+        weight_h_packed: ArrayLike,
+        bias: ArrayLike | None,
+        *,
+        origin_mode: bool = False,
+        act_gate: str | int = "sigmoid",
+        act_cand: str | int = "tanh",
+    ) -> "GRUWeights":
+        """Loads the weights of Paddle's `gru` or `fusion_gru`.
+
+        Args:
+            weight_x: [M, 3D].
+            weight_h_packed: [D, 3D] as Paddle stores it. Its memory holds the gates' [D, 2D]
+                matrix and then the candidate's [D, D]: they are not blocks of columns.
+            bias: [3D], or None.
+            origin_mode: whether the update gate weighs the old state rather than the candidate.
+            act_gate: the gates' activation.
+            act_cand: the candidate's.
+        """
+        packed, size = _read_recurrent(weight_h_packed, "weight_h_packed", 3)
+        gates, candidate = jnp.split(packed.ravel(), [2 * size * size])
+        weight_h = jnp.hstack([gates.reshape(size, 2 * size), candidate.reshape(size, size)])
+        convention = "paddle_origin" if origin_mode else "paddle"
+        given: Any = (weight_x, weight_h, bias, None, convention, act_gate, act_cand)
+        return checked_gru(cls(*given))
+
+    @classmethod
+    @copies_foreign
+    def from_torch(
+        cls, weight_ih: Any, weight_hh: Any, bias_ih: Any = None, bias_hh: Any = None
+    ) -> Self:
+        """Loads one layer and direction of `torch.nn.GRU`, or a `torch.nn.GRUCell`.
+
+        Args:
+            weight_ih: [3D, M], a tensor or an array. Tensors are copied.
+            weight_hh: [3D, D].
+            bias_ih: [3D], or None.
+            bias_hh: [3D], or None. The gates' two biases are stored as their sum.
+        """
+        # PyTorch's order is reset, update, candidate.
+        weight_x, weight_h, bias_x, bias_h = _read_torch(
+            weight_ih, weight_hh, bias_ih, bias_hh, order=(1, 0, 2)
+        )
+        if bias_h is None:
+            return cls(weight_x, weight_h, bias_x)
+        of_gates, of_candidate = jnp.split(bias_h, [2 * len(weight_h)])
+        bias = _add(bias_x, jnp.pad(of_gates, (0, len(weight_h))))
+        return cls(weight_x, weight_h, bias, of_candidate)
+
+
+def checked_lstm(weights: LSTMWeights) -> LSTMWeights:
+    """Returns the weights as JAX arrays of agreeing shapes, with canonical activation names.
+
+    The constructor cannot check: JAX also calls it with stacked arrays, axes and placeholders.
+    """
+    shared, size = _check_shared(weights, LSTMWeights, 4)
+    return LSTMWeights(
+        **shared,
+        peephole=as_optional_parameter(weights.peephole, "peephole", "[3D]", (3 * size,)),
+        act_cell=activation_name(weights.act_cell, "act_cell"),
+    )
+
+
+def checked_gru(weights: GRUWeights) -> GRUWeights:
+    """Does for a GRU what `checked_lstm` does."""
+    shared, size = _check_shared(weights, GRUWeights, 3)
+    if weights.convention not in get_args(Convention):
+        raise ValueError(
+            f"convention must be one of {get_args(Convention)}, got {weights.convention!r}"
+        )
+    bias = as_optional_parameter(weights.candidate_bias, "candidate_bias", "[D]", (size,))
+    if bias is not None and weights.convention != "torch":
+        raise ValueError(
+            f"the convention {weights.convention!r} has no candidate_bias; "
+            "add it to the last third of bias"
+        )
+    return GRUWeights(**shared, candidate_bias=bias, convention=weights.convention)
+
+
+def _check_shared(weights: Any, cls: type, blocks: int) -> tuple[dict[str, Any], int]:
+    """Checks the fields that both classes have; returns them and the size of the state."""
+    if not isinstance(weights, cls):
+        raise TypeError(
+            f"weights must be {cls.__name__}, got {type(weights).__name__}; "
+            f"build them with {cls.__name__}.init, from_torch or from_paddle"
+        )
+    given: Any = weights
+    weight_h, size = _read_recurrent(given.weight_h, "weight_h", blocks)
+    width = blocks * size
+    return {
+        "weight_x": as_parameter(given.weight_x, "weight_x", f"[M, {blocks}D]", (None, width)),
+        "weight_h": weight_h,
+        "bias": as_optional_parameter(given.bias, "bias", f"[{blocks}D]", (width,)),
+        "act_gate": activation_name(given.act_gate, "act_gate"),
+        "act_cand": activation_name(given.act_cand, "act_cand"),
+    }, size
+
+
+def _read_recurrent(weight: Any, name: str, blocks: int) -> tuple[Array, int]:
+    form = f"[D, {blocks}D]"
+    size = len(as_parameter(weight, name, form, (None, None)))
+    return as_parameter(weight, name, form, (size, blocks * size)), size
+
+
+def _read_torch(
+    weight_ih: Any, weight_hh: Any, bias_ih: Any, bias_hh: Any, order: Sequence[int]
+) -> list[Any]:
+    """Checks PyTorch's four arrays, and returns them with the gates last and in our order."""
+    rows = f"{len(order)}D"
+    size = as_parameter(weight_hh, "weight_hh", f"[{rows}, D]", (None, None)).shape[1]
+    height = len(order) * size
+    weight_hh = as_parameter(weight_hh, "weight_hh", f"[{rows}, D]", (height, size))
+    arrays = [
+        as_parameter(weight_ih, "weight_ih", f"[{rows}, M]", (height, None)),
+        weight_hh,
+        as_optional_parameter(bias_ih, "bias_ih", f"[{rows}]", (height,)),
+        as_optional_parameter(bias_hh, "bias_hh", f"[{rows}]", (height,)),
+    ]
+    return jax.tree.map(
+        lambda x: jnp.concatenate([x[i * size : (i + 1) * size] for i in order]).T, arrays
+    )
+
+
+def _add(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _draw(
+    key: Array, input_size: int, hidden_size: int, blocks: int, dtype: DTypeLike
+) -> list[Array]:
+    """Draws PyTorch's four arrays."""
+    size = positive_size(hidden_size, "hidden_size")
+    trailing = [(positive_size(input_size, "input_size"),), (size,), (), ()]
+    return [
+        uniform(part, (blocks * size, *shape), size**-0.5, dtype)
+        for part, shape in zip(jax.random.split(key, 4), trailing, strict=True)
+    ]

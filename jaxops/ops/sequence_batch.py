@@ -1,0 +1,70 @@
+"""What the ops on padded sequences share: lengths, and any number of batch axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.core import sharding
+from jaxops.core.arguments import (
+    as_floating,
+    as_positions,
+    check_broadcasts_to,
+    clamp_positions,
+)
+
+
+def as_sequences(x: Any, name: str, form: str) -> Array:
+    """Reads floating-point sequences of the shape that `form` spells, [..., T, features]."""
+    x = as_floating(x, name)
+    if x.ndim < 2:
+        raise ValueError(f"{name} must have shape {form}, got {x.shape}; add a time axis")
+    return x
+
+
+def as_lengths(lengths: Any, batch: tuple[int, ...], steps: int) -> Any:
+    """Reads the optional lengths of a batch of sequences."""
+    if lengths is None:
+        return None
+    lengths = as_positions(lengths, "lengths", low=0, high=steps)
+    check_broadcasts_to(lengths.shape, batch, "lengths", "the batch axes")
+    return lengths
+
+
+def within_lengths(lengths: Array, steps: int) -> Array:
+    """Flags the steps [..., T] that are no padding."""
+    return jnp.arange(steps) < clamp_positions(lengths, 0, steps)[..., None]
+
+
+def over_batch(
+    function: Callable[[Any, Any], Sequence[Array]],
+    batch: tuple[int, ...],
+    batched: Any,
+    shared: Any,
+    *,
+    num_results: int,
+) -> Sequence[Array]:
+    """Calls `function(batched, shared)` with one batch axis, under any kind of sharding.
+
+    Args:
+        function: plain JAX. Each of its results has the batch axis in front.
+        batch: the batch axes.
+        batched: a pytree of arrays that start with the batch axes.
+        shared: a pytree of arrays that serve the whole batch.
+        num_results: how many results `function` has.
+    """
+    arrays, tree = jax.tree.flatten(sharding.vary_like((batched, shared)))
+
+    def flat(*arrays: Array) -> list[Array]:
+        batched, shared = jax.tree.unflatten(tree, arrays)
+        rows = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[len(batch) :]), batched)
+        return [y.reshape(batch + y.shape[1:]) for y in function(rows, shared)]
+
+    labels: sharding.Labels = tuple(f"batch{axis}" for axis in range(len(batch)))
+    operands = [labels + (None,) * (x.ndim - len(batch)) for x in jax.tree.leaves(batched)]
+    operands += [(None,) * x.ndim for x in jax.tree.leaves(shared)]
+    signature = sharding.Signature(tuple(operands), (labels,) * num_results)
+    return sharding.with_inferred_shardings(flat, signature, arrays)

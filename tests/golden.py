@@ -1,0 +1,32 @@
+"""Loads the outputs of the real MXNet, Paddle and PyTorch; see data/golden/README.md."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+# The largest |error| / (1 + |value|), by the type that upstream computed in.
+TOLERANCE = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3}
+
+
+def golden_cases(name):
+    """Parametrizes a test over `case`, a dictionary of each case's arrays and parameters."""
+    cases = {}
+    with np.load(Path(__file__).parent / "data" / "golden" / f"{name}.npz") as arrays:
+        for key, array in arrays.items():
+            case, field = key.split(".", 1)
+            cases.setdefault(case, {"name": case})[field] = array if array.ndim else array.item()
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+def assert_matches(actual, expected, tolerance=None):
+    assert actual.shape == expected.shape
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    tolerance = tolerance or TOLERANCE[expected.dtype.name]
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def activations(case):
+    return {name: value for name, value in case.items() if name.startswith("act_")}

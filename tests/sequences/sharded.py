@@ -1,0 +1,62 @@
+"""Run by test_sharding.py, in a process of its own: the number of devices is fixed at start-up."""
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from tests.support import assert_close
+
+BATCH = 16  # A shard of it is still wide enough for the layers' second loop.
+
+
+def layers(x, lengths, weights):
+    hidden = jaxops.lstm(x, weights["lstm"], lengths=lengths).hidden
+    return jaxops.gru(hidden, weights["gru"], reverse=True).hidden.sum((1, 2))
+
+
+def crf(x, lengths, weights):
+    tags, score = jaxops.crf_decode(x, weights["crf"], lengths=lengths)
+    likelihood = jaxops.crf_log_likelihood(x, tags, weights["crf"], lengths=lengths)
+    return score + likelihood + jaxops.crf_marginals(x, weights["crf"])[:, 0, 0]
+
+
+def with_derivatives(f):
+    """Returns the results, the gradients, and their derivatives in one direction."""
+
+    def run(x, lengths, weights):
+        def loss(x, weights):
+            y = f(x, lengths, weights)
+            return (y**2).sum(), y
+
+        return jax.jvp(jax.grad(loss, (0, 1), has_aux=True), (x, weights), (x, weights))
+
+    return jax.jit(run)
+
+
+def check(f, arguments):
+    expected = with_derivatives(f)(*arguments)
+    specs = P("data"), P("data"), P()
+    for kind in (AxisType.Auto, AxisType.Explicit, AxisType.Manual):
+        manual = kind is AxisType.Manual
+        mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto if manual else kind,))
+        placed = jax.device_put(arguments, tuple(NamedSharding(mesh, spec) for spec in specs))
+        with jax.set_mesh(mesh):
+            function = jax.shard_map(f, in_specs=specs, out_specs=P("data")) if manual else f
+            compiled = with_derivatives(function).lower(*placed).compile()
+            assert "all-gather" not in compiled.as_text(), (f.__name__, kind)
+            assert_close(compiled(*placed), expected)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.normal(size=shape).astype(np.float32) / 2
+
+    inputs = draw(BATCH, 4, 3), rng.integers(5, size=BATCH)
+    lstm = jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))
+    check(layers, (*inputs, {"lstm": lstm, "gru": jaxops.GRUWeights(draw(2, 6), draw(2, 6))}))
+    check(crf, (*inputs, {"crf": draw(3, 3)}))

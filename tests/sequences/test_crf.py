@@ -1,0 +1,202 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops import crf_decode, crf_log_likelihood, crf_marginals
+from tests.golden import assert_matches, golden_cases
+from tests.support import assert_close, check_transformation
+
+
+def problem(rng, batch=(), steps=4, n=3):
+    """Returns emissions, transitions, start and end."""
+    return [rng.normal(size=s).astype(np.float32) for s in ((*batch, steps, n), (n, n), n, n)]
+
+
+def all_three(emissions, transitions, start, end, *, tags, **options):
+    options |= {"start": start, "end": end}
+    return (
+        *crf_decode(emissions, transitions, **options),
+        crf_log_likelihood(emissions, tags, transitions, **options),
+        crf_marginals(emissions, transitions, **options),
+    )
+
+
+def enumerated(emissions, transitions, start, end, *, tags, mask):
+    """Does what `all_three` does for one sequence, by scoring every path."""
+    kept, n = np.flatnonzero(mask), len(transitions)
+    best, marginals = jnp.full(len(mask), -1), jnp.zeros_like(emissions)
+    if not kept.size:
+        return best, 0.0, 0.0, marginals
+
+    def score(y):
+        inner = emissions[kept, y].sum(-1) + transitions[y[..., :-1], y[..., 1:]].sum(-1)
+        return start[y[..., 0]] + inner + end[y[..., -1]]
+
+    paths = np.array(list(itertools.product(range(n), repeat=len(kept))))
+    scores = score(paths)
+    marginals = marginals.at[kept].set(jnp.tensordot(jax.nn.softmax(scores), np.eye(n)[paths], 1))
+    best = best.at[kept].set(jnp.asarray(paths)[scores.argmax()])
+    return best, scores.max(), score(tags[kept]) - jax.nn.logsumexp(scores), marginals
+
+
+def paddle_scores(transition):
+    return {"start": transition[0], "end": transition[1], "transitions": transition[2:]}
+
+
+@golden_cases("paddle_crf_decoding")
+def test_golden_decoding(case):
+    scores = paddle_scores(case["transition"])
+    tags, _ = crf_decode(case["emission"], **scores, lengths=case["lengths"])
+    real = np.arange(tags.shape[1]) < case["lengths"][:, None]
+    assert_matches(tags, np.where(real, case["path"], -1))
+    assert_matches(real & (tags == case["label"]), case["match"])
+
+
+@golden_cases("paddle_linear_chain_crf")
+def test_golden_likelihood(case, x64):
+    def nll(emission, transition):
+        scores = paddle_scores(transition)
+        return -crf_log_likelihood(emission, case["label"], **scores, lengths=case["lengths"])
+
+    out, pull = jax.vjp(jax.jit(nll), case["emission"], case["transition"])
+    results = zip(("nll", "d_emission", "d_transition"), (out, *pull(case["d_nll"])), strict=True)
+    for name, actual in results:
+        assert_matches(actual, case[name])
+
+
+def test_every_mask_agrees_with_enumeration(rng):
+    masks = np.array(list(itertools.product([False, True], repeat=4))).reshape(4, 4, 4)
+    emissions, *shared = problem(rng, (4, 4))
+    tags = np.where(masks, rng.integers(3, size=masks.shape), -100)
+    spoilt = np.where(masks[..., None], emissions, np.nan)
+    actual = all_three(spoilt, *shared, tags=tags, mask=masks)
+    for i in np.ndindex(4, 4):
+        expected = jax.jit(functools.partial(enumerated, tags=tags[i], mask=masks[i]))
+        assert_close([np.asarray(y)[i] for y in actual], expected(emissions[i], *shared))
+
+
+@pytest.mark.parametrize("name", ["vmap", "vmap_last", "jvp", "vmap_grad", "hessian", "grad_grad"])
+def test_transformations(rng, name):
+    options = {"tags": np.array([0, 2, 0, 1]), "mask": np.array([False, True, False, True])}
+    functions = (functools.partial(f, **options) for f in (all_three, enumerated))
+    check_transformation(name, *functions, *problem(rng))
+
+
+def test_left_to_right_with_nan_padding(rng):
+    emissions, transitions, start, end = problem(rng, steps=5)
+    transitions[np.tril_indices(3, -1)] = transitions[0, 2] = start[1:] = end[:2] = -np.inf
+    mask, tags = np.array([False, True, True, True, True]), np.array([9, 0, 1, 1, 2])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_gradients(f, *scores):
+        out, pull = jax.vjp(lambda *xs: f(*xs, tags=tags, mask=mask)[1:], *scores)
+        return out, pull(out)
+
+    spoilt = np.where(mask[:, None], emissions, np.nan)
+    actual = with_gradients(all_three, spoilt, transitions, start, end)
+    assert all(np.isfinite(y).all() for y in jax.tree.leaves(actual))
+    assert_close(actual, with_gradients(enumerated, emissions, transitions, start, end))
+
+
+def test_every_path_forbidden(rng):
+    emissions, transitions, start, end = problem(rng)
+    run = functools.partial(all_three, tags=np.zeros(4, int))
+    transitions[:] = -np.inf
+    _, score, likelihood, marginals = run(emissions, transitions, start, end)
+    assert score == likelihood == -np.inf
+    assert not marginals.any()
+    assert np.isfinite(jax.grad(crf_log_likelihood)(emissions, np.zeros(4, int), transitions)).all()
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_a_nan_that_takes_part_is_kept(rng, which):
+    scores = problem(rng)
+    scores[which].flat[-1] = np.nan
+    for result in all_three(*scores, tags=np.zeros(4, int))[1:]:
+        assert np.isnan(result).any()
+
+
+def test_long_sequences_and_large_scores_lose_no_digits(rng):
+    emissions, *shared = problem(rng, steps=4000)
+    scores = [emissions * 30 + 1e4, *shared]
+    tags = emissions.argmax(1)
+    actual = all_three(*scores, tags=tags)[2:]
+    with jax.enable_x64(True):
+        assert_close(actual, all_three(*(x.astype(float) for x in scores), tags=tags)[2:])
+
+
+def test_a_state_that_lies_far_behind_can_still_win():
+    # Its probability falls to exp(-1000), and then it is the only way to the end.
+    emissions = np.array([[0, -500], [0, -500], [-np.inf, 0]], np.float32)
+    transitions = np.where(np.eye(2), 0, -np.inf)
+    assert crf_log_likelihood(emissions, [1, 1, 1], transitions) == 0
+    assert crf_marginals(emissions, transitions).tolist() == [[0, 1]] * 3
+
+
+def test_many_tags(rng):
+    emissions, transitions, *_ = problem(rng, steps=2, n=70)
+    scores = emissions[0][:, None] + transitions + emissions[1]
+    tags, score = crf_decode(emissions, transitions)
+    assert tags.tolist() == list(divmod(scores.argmax(), 70))
+    assert_close(score, scores.max())
+
+
+def test_lengths_and_mask_intersect(rng):
+    scores, tags = problem(rng, (3,)), np.zeros((3, 4), np.uint8)
+    mask, lengths = np.array([True, False, True, True]), np.array([-1, 3, 77], np.int8)
+    actual = jax.jit(all_three)(*scores, tags=tags, mask=mask, lengths=lengths)
+    assert_close(
+        actual, all_three(*scores, tags=tags, mask=mask & (np.arange(4) < lengths[:, None]))
+    )
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(2, 0), (0, 3)])
+def test_empty_axes(rng, batch, steps):
+    tags = np.zeros((batch, steps), int)
+    actual = all_three(*problem(rng, (batch,), steps), tags=tags)
+    assert_close(actual, (tags, np.zeros(batch), np.zeros(batch), np.zeros((batch, steps, 3))))
+
+
+def test_half_precision_accumulates_in_float32():
+    score = crf_decode(jnp.ones((512, 2), jnp.bfloat16), jnp.zeros((2, 2), jnp.bfloat16)).score
+    assert (score.dtype, score.item()) == (jnp.bfloat16, 512)
+
+
+def test_the_gradient_keeps_no_square_of_tags_for_each_step(rng):
+    emissions, transitions, *_ = problem(rng, steps=256, n=64)
+    gradient = jax.jit(jax.grad(crf_log_likelihood, (0, 2)))
+    compiled = gradient.lower(emissions, np.zeros(256, int), transitions).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * emissions.nbytes
+
+
+def test_tags_out_of_range(rng):
+    emissions, transitions, *_ = problem(rng)
+    for tag in (3, -1):
+        tags = np.array([0, 1, tag, 2])
+        with pytest.raises(ValueError, match=f"tags must be between 0 and 2 .* got {tag}"):
+            crf_log_likelihood(emissions, tags, transitions)
+        assert np.isnan(jax.jit(crf_log_likelihood)(emissions, tags, transitions))
+        assert np.isfinite(crf_log_likelihood(emissions, tags, transitions, lengths=2))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"transitions": np.ones((5, 3))}, ValueError, r"transitions .* \(3, 3\), got \(5, 3\)"),
+        ({"start": np.ones(2)}, ValueError, "start must have shape"),
+        ({"emissions": np.ones(3)}, ValueError, "emissions must have shape"),
+        ({"mask": np.ones(4)}, TypeError, "mask must be boolean"),
+        ({"mask": np.ones(3, bool)}, ValueError, "mask must broadcast"),
+        ({"lengths": 5}, ValueError, "lengths must be between 0 and 4"),
+        ({"tags": np.zeros(4)}, TypeError, "tags must be integers"),
+        ({"tags": np.zeros(5, int)}, ValueError, "tags must"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    good = {"emissions": np.ones((4, 3)), "tags": np.zeros(4, int), "transitions": np.ones((3, 3))}
+    with pytest.raises(error, match=message):
+        crf_log_likelihood(**good | options)
