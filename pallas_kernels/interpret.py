@@ -1,12 +1,15 @@
 """Fills the gaps in JAX's GPU interpreter, so that the kernel interpreted is the one that ships.
 
-JAX's interpreter runs `wgmma` at once and unwatched, and lacks `mma` and `cp.async`. Here all
-three work, and the asynchronous two stay in flight until the kernel waits for them:
+JAX keeps the memory, the barriers and the race detector. It runs `wgmma` at once and unwatched,
+and lacks `mma` and `cp.async`. Here the asynchronous two stay in flight until they are awaited:
 
 - A `wgmma` reads shared memory when issued and again when awaited. So it races with a copy that
   was not awaited, with a write that was not committed, and with a buffer released too early.
-  Reading its accumulator while it is in flight is an error.
+  Using its accumulator while it is in flight is an error.
 - A `cp.async` fills its destination with NaN when issued, and with the data when awaited.
+
+JAX also compiles each warpgroup into an XLA program, whose waits block XLA's thread pool: three
+warpgroups deadlock on two cores. Here each steps through the kernel in Python, on its own thread.
 
 This module alone uses JAX's internals. It changes only kernels launched with `PARAMS`.
 """
@@ -14,8 +17,8 @@ This module alone uses JAX's internals. It changes only kernels launched with `P
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,19 +27,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import callback, dispatch
-from jax._src.pallas import primitives as pallas_primitives
 from jax._src.pallas.mosaic.interpret import utils
-from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
-from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Literal
-from jax.extend.core.primitives import get_p
+
+from pallas_kernels.numpy_rules import NUMPY_RULES
 
 _host: Any = gpu_callbacks
 _JaxInterpreter: Any = jaxpr_interpret.JaxprInterpreter
-_INT = jax.ShapeDtypeStruct((), jnp.int32)
+_this_thread = threading.local()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,64 +63,140 @@ def checked() -> Iterator[None]:
         raise
 
 
-class _Warpgroup:
-    """The accumulators of one warpgroup, and the operations that it has in flight."""
+@dataclasses.dataclass(eq=False)
+class _Registers:
+    """An accumulator, or a value that the body of a `run_state` closes over."""
 
-    def __init__(self, thread: Any, location: Any) -> None:
-        self.thread, self.location = thread, location
-        self.accumulators: dict[int, np.ndarray] = {}
-        self.names = itertools.count()
+    value: Any
+
+
+class _Warpgroup:
+    """Runs one warpgroup of one block. A primitive's rule is the method `on_<its name>`."""
+
+    def __init__(self, token: Any, **fields: Any) -> None:
+        self.token, self.thread, self.location = token, fields["thread"], fields["mesh_location"]
         self.products: collections.deque[Any] = collections.deque()
         self.copies: collections.deque[Any] = collections.deque()
+        # JAX's interpreter gets single equations, and hands back the bodies inside them.
+        self.jax = _JaxInterpreter(**fields)
+        self.interpret_by_jax = self.jax.interpret
+        vars(self.jax)["interpret"] = lambda body, token, *args: (token, self.run(body, *args))
 
-    def allocate(self, value: Any) -> np.int32:
-        name = next(self.names)
-        self.accumulators[name] = np.array(value)
-        return np.int32(name)
-
-    def read(self, name: Any, *, release: bool = False) -> np.ndarray:
-        if any(int(name) == target for target, _ in self.products):
-            raise RuntimeError("RACE DETECTED: an accumulator is used before its wgmma is awaited")
-        return self.accumulators.pop(int(name)) if release else self.accumulators[int(name)]
-
-    def release(self, name: Any) -> None:
-        self.read(name, release=True)
-
-    def start_product(self, name: Any, *operands: Any, source: Any) -> None:
-        values = [self._operand(x, source) for x in operands]
-        with np.errstate(all="ignore"):
-            self.accumulators[int(name)] += np.matmul(*(x.astype(np.float32) for x in values))
-        reads = [(x, value.tobytes(), source) for x, value in zip(operands, values, strict=True)]
-        self.products.append((int(name), reads))
-
-    def await_products(self, *, keep: int) -> None:
-        while len(self.products) > keep:
-            for operand, before, source in self.products.popleft()[1]:
-                if self._operand(operand, source).tobytes() != before:
-                    raise RuntimeError("RACE DETECTED: an operand changed under a running wgmma")
-
-    def start_copy(self, source: Any, destination: Any) -> None:
-        _, value = _host._get(0, self.location, self.thread, *source)
-        poison = np.full_like(value, utils.get_uninitialized_value(value.dtype, "nan"))
-        self.copies.append((destination, np.array(value)))
-        _host._swap(0, self.location, self.thread, *destination, poison, None)
-
-    def await_copies(self, *, keep: int) -> None:
-        while len(self.copies) > keep:
-            destination, value = self.copies.popleft()
-            _host._swap(0, self.location, self.thread, *destination, value, None)
-
-    def finish(self) -> None:
+    def run_kernel(self, jaxpr: Any, *args: Any) -> None:
+        self.run(jaxpr, *args)
         if self.products or self.copies:
             raise RuntimeError("the kernel ended with a wgmma or a cp.async in flight")
-        # jax 0.11 only prints a race.
-        if _host.get_races().races_found:
+        if _host.get_races().races_found:  # jax 0.11 only prints a race.
             raise RuntimeError("RACE DETECTED: the accesses are printed above")
 
-    def _operand(self, operand: Any, source: Any) -> np.ndarray:
-        """Reads registers, or shared memory as the tensor core does: through the async proxy."""
-        if not isinstance(operand, tuple):
-            return np.asarray(operand)
+    def run(self, jaxpr: Any, *args: Any) -> list[Any]:
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [
+                np.asarray(x.val).astype(x.aval.dtype) if isinstance(x, Literal) else values[x]
+                for x in atoms
+            ]
+
+        for eqn in jaxpr.eqns:
+            name, operands = eqn.primitive.name.removesuffix("_p"), read(eqn.invars)
+            if name in NUMPY_RULES:
+                results = NUMPY_RULES[name](*operands, **eqn.params)
+                results = results if eqn.primitive.multiple_results else [results]
+            else:
+                results = getattr(self, f"on_{name}", self.by_jax)(eqn, *operands) or []
+            for x, result in zip(eqn.outvars, results, strict=True):
+                is_ref = isinstance(x.aval, AbstractRef)
+                values[x] = result if is_ref else np.asarray(result).astype(x.aval.dtype)
+        return read(jaxpr.outvars)
+
+    def by_jax(self, eqn: Any, *args: Any) -> Any:
+        given = {x: y for x, y in zip(eqn.invars, args, strict=True) if not isinstance(x, Literal)}
+        alone = types.SimpleNamespace(
+            constvars=[], invars=list(given), eqns=[eqn], outvars=eqn.outvars
+        )
+        return self.interpret_by_jax(alone, self.token, *given.values())[1]
+
+    def on_jit(self, eqn: Any, *args: Any) -> Any:
+        return self.run(eqn.params["jaxpr"], *args)
+
+    def on_cond(self, eqn: Any, index: Any, *args: Any) -> Any:
+        return self.run(eqn.params["branches"][int(index)], *args)
+
+    def on_while(self, eqn: Any, *args: Any) -> Any:
+        rest = iter(args)
+        for_test = list(itertools.islice(rest, eqn.params["cond_nconsts"]))
+        for_body, carry = list(itertools.islice(rest, eqn.params["body_nconsts"])), list(rest)
+        while self.run(eqn.params["cond_jaxpr"], *for_test, *carry)[0]:
+            carry = self.run(eqn.params["body_jaxpr"], *for_body, *carry)
+        return carry
+
+    def on_scan(self, eqn: Any, *args: Any) -> Any:
+        """Is a loop with static bounds: Mosaic has no scan over arrays."""
+        constants, carry, _ = (list(x) for x in eqn.params["ft_in"].update(args).unpack())
+        for _ in range(eqn.params["length"]):
+            carry = self.run(eqn.params["jaxpr"], *constants, *carry)
+        return carry
+
+    def on_run_scoped(self, eqn: Any, *args: Any) -> Any:
+        avals = [x.aval for x in eqn.params["jaxpr"].invars]
+        if any(aval.memory_space != plgpu.REGS for aval in avals):
+            return self.by_jax(eqn, *args)
+        zeros = [_Registers(np.zeros(aval.shape, aval.dtype)) for aval in avals]
+        return self.run(eqn.params["jaxpr"], *args, *zeros)
+
+    def on_run_state(self, eqn: Any, *args: Any) -> Any:
+        is_ref = [isinstance(x.aval, AbstractRef) for x in eqn.invars]
+        refs = [x if flag else _Registers(x) for x, flag in zip(args, is_ref, strict=True)]
+        self.run(eqn.params["jaxpr"], *refs)
+        self.await_products(0)
+        return [x if flag else x.value for x, flag in zip(refs, is_ref, strict=True)]
+
+    def on_get(self, eqn: Any, ref: Any, *indices: Any) -> Any:
+        return [ref.value] if isinstance(ref, _Registers) else self.by_jax(eqn, ref, *indices)
+
+    def on_inline_mgpu(self, eqn: Any, *args: Any) -> Any:
+        """Values have no layout here, so a function that only relabels one is the identity."""
+        relabels = eqn.params["mgpu_fn"].__name__ == "relabel_layout"
+        return args if relabels else self.by_jax(eqn, *args)
+
+    def on_wgmma_ref(self, eqn: Any, *args: Any) -> None:
+        trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
+        (total, sliced), *operands = _references(args, trees)
+        if sliced:
+            raise NotImplementedError("wgmma on a slice of an accumulator is not interpreted")
+        in_memory = operands if isinstance(eqn.invars[1].aval, AbstractRef) else operands[1:]
+        values = [self.tensor_core_read(x, eqn) for x in in_memory]
+        a, b = [operands[0][0], *values][-2:]
+        total.value = NUMPY_RULES["mma"](total.value, a, b)
+        self.products.append((total, eqn, list(zip(in_memory, values, strict=True))))
+
+    def on_wgmma_wait(self, eqn: Any, *args: Any) -> None:
+        self.await_products(_left_in_flight(eqn, args))
+
+    def on_wgmma_accumulator_deref(self, eqn: Any, total: _Registers) -> Any:
+        if eqn.params["wait_n"] is not None:
+            self.await_products(eqn.params["wait_n"])
+        return [self.settled(total).value]
+
+    def on_wgmma_accumulator_store(self, eqn: Any, total: _Registers, value: Any) -> Any:
+        self.settled(total).value = value
+        return [value]
+
+    def settled(self, total: _Registers) -> _Registers:
+        if any(total is target for target, *_ in self.products):
+            raise RuntimeError("RACE DETECTED: an accumulator is used before its wgmma is awaited")
+        return total
+
+    def await_products(self, keep: int) -> None:
+        while len(self.products) > keep:
+            _, eqn, reads = self.products.popleft()
+            if any(self.tensor_core_read(x, eqn).tobytes() != old.tobytes() for x, old in reads):
+                raise RuntimeError("RACE DETECTED: an operand changed under a running wgmma")
+
+    def tensor_core_read(self, operand: Any, eqn: Any) -> Any:
+        """Reads shared memory through the async proxy, which sees only committed writes."""
         memory = _host._get_shared_memory()
         key = _host.HostAllocationKey.from_array(operand[0])
         logical = getattr(_host, "_remove_noop_transforms", tuple)(operand[1])
@@ -130,15 +207,26 @@ class _Warpgroup:
             clocks = memory.clocks[self.thread]
             clocks.inc(memory.thread_to_vc_position(self.thread.warp(0)))
             now = clocks.async_smem_clock.copy()
-        _host.get_races().check_read(self.thread, now, key, access, source_info=source)
+        _host.get_races().check_read(self.thread, now, key, access, source_info=eqn.source_info)
         return np.array(value)
 
+    def on_copy_gmem_to_smem(self, eqn: Any, *args: Any) -> None:
+        if eqn.params["has_barrier"]:
+            self.by_jax(eqn, *args)
+            return
+        trees = [eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]
+        source, destination = _references(args, trees)
+        _, value = _host._get(self.token, self.location, self.thread, *source)
+        self.copies.append((destination, np.array(value)))
+        poison = utils.get_uninitialized_value(value.dtype, "nan")
+        self.write(destination, np.full_like(value, poison))
 
-def _on_host(method: Callable[..., Any], token: Any, thread: Any, location: Any, *args: Any) -> Any:
-    warpgroups = vars(_host._get_shared_memory()).setdefault("jaxops_warpgroups", {})
-    if thread not in warpgroups:
-        warpgroups[thread] = _Warpgroup(thread, location)
-    return token, method(warpgroups[thread], *args)
+    def on_wait_gmem_to_smem(self, eqn: Any, *args: Any) -> None:
+        while len(self.copies) > _left_in_flight(eqn, args):
+            self.write(*self.copies.popleft())
+
+    def write(self, destination: Any, value: Any) -> None:
+        _host._swap(self.token, self.location, self.thread, *destination, value, None)
 
 
 def _references(values: Sequence[Any], trees: Sequence[Any]) -> list[Any]:
@@ -150,147 +238,43 @@ def _references(values: Sequence[Any], trees: Sequence[Any]) -> list[Any]:
     ]
 
 
-class _Interpreter(_JaxInterpreter):  # type: ignore[misc]
-    """Takes over the equations in `_RULES`, and hands JAX's interpreter the rest, one by one."""
-
-    def interpret(self, jaxpr: Any, token: Any, *args: Any) -> tuple[Any, list[Any]]:
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            rule = _RULES.get(eqn.primitive, _Interpreter.by_jax)
-            token, results = rule(self, eqn, token, read(eqn.invars))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return token, read(jaxpr.outvars)
-
-    def by_jax(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        given = {x: y for x, y in zip(eqn.invars, args, strict=True) if not isinstance(x, Literal)}
-        alone = types.SimpleNamespace(
-            constvars=[], invars=list(given), eqns=[eqn], outvars=eqn.outvars
-        )
-        return super().interpret(alone, token, *given.values())
-
-    def call(self, method: Any, token: Any, *args: Any, result: Any = None, **static: Any) -> Any:
-        """Calls a method of this thread's `_Warpgroup` at run time."""
-
-        def run(token: Any, thread: Any, location: Any, *args: Any) -> Any:
-            return _on_host(functools.partial(method, **static), token, thread, location, *args)
-
-        located = (token, self.thread, self.mesh_location)
-        token, value = callback.io_callback(
-            _host.fail_on_exception(run), (_INT, result), *located, *args
-        )
-        return token, [] if result is None else [value]
-
-    def mma(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        total, a, b = args
-        return token, [total + jnp.dot(a.astype(total.dtype), b.astype(total.dtype))]
-
-    def wgmma(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
-        (name, sliced), a, b = _references(args, trees)
-        if sliced:
-            raise NotImplementedError("wgmma on a slice of an accumulator is not interpreted")
-        if not isinstance(eqn.invars[1].aval, AbstractRef):
-            a = a[0]
-        return self.call(_Warpgroup.start_product, token, name, a, b, source=eqn.source_info)
-
-    def wgmma_wait(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        return self.call(_Warpgroup.await_products, token, keep=_count(eqn, args))
-
-    def accumulator(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        if (keep := eqn.params["wait_n"]) is not None:
-            token, _ = self.call(_Warpgroup.await_products, token, keep=keep)
-        return self.call(_Warpgroup.read, token, *args, result=eqn.outvars[0].aval)
-
-    def run_scoped(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        body = eqn.params["jaxpr"]
-        avals = [x.aval for x in body.invars]
-        if not avals or any(aval.memory_space != plgpu.REGS for aval in avals):
-            return self.by_jax(eqn, token, args)
-        names = []
-        for aval in avals:
-            zeros = jnp.zeros(aval.shape, aval.dtype)
-            token, name = self.call(_Warpgroup.allocate, token, zeros, result=_INT)
-            names += name
-        token, results = self.interpret(body, token, *args, *names)
-        for name in names:
-            token, _ = self.call(_Warpgroup.release, token, name)
-        return token, results
-
-    def run_state(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        """Runs a body on accumulators that start from given values, then awaits every wgmma."""
-        body = eqn.params["jaxpr"]
-        fresh = [i for i, x in enumerate(body.invars) if x.aval.memory_space == plgpu.REGS]
-        fresh = [i for i in fresh if not isinstance(eqn.invars[i].aval, AbstractRef)]
-        # A value that the body closes over reaches it as a reference, which it only reads.
-        results, refs = list(args), list(args)
-        for i, x in enumerate(eqn.invars):
-            if i in fresh:
-                token, [refs[i]] = self.call(_Warpgroup.allocate, token, args[i], result=_INT)
-            elif not isinstance(x.aval, AbstractRef):
-                refs[i] = _Constant(args[i])
-        token, _ = self.interpret(body, token, *refs)
-        token, _ = self.call(_Warpgroup.await_products, token, keep=0)
-        for i in fresh:
-            aval = eqn.outvars[i].aval
-            token, [results[i]] = self.call(
-                _Warpgroup.read, token, refs[i], result=aval, release=True
-            )
-        return token, results
-
-    def get(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        if isinstance(args[0], _Constant):
-            return token, [args[0].value]
-        return self.by_jax(eqn, token, args)
-
-    def copy(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        if eqn.params["has_barrier"]:
-            return self.by_jax(eqn, token, args)
-        trees = [eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]
-        return self.call(_Warpgroup.start_copy, token, *_references(args, trees))
-
-    def copy_wait(self, eqn: Any, token: Any, args: list[Any]) -> Any:
-        return self.call(_Warpgroup.await_copies, token, keep=_count(eqn, args))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Constant:
-    value: Any
-
-
-def _count(eqn: Any, args: list[Any]) -> int:
-    """Returns how many operations a wait leaves in flight: an operand in jax 0.11."""
+def _left_in_flight(eqn: Any, args: Sequence[Any]) -> int:
+    """Returns a wait's count, which in jax 0.11 is an operand."""
     return int(args[0] if args else eqn.params["n"])
-
-
-_RULES: dict[Any, Callable[..., Any]] = {
-    primitives.mma_p: _Interpreter.mma,
-    primitives.wgmma_ref_p: _Interpreter.wgmma,
-    primitives.wgmma_wait_p: _Interpreter.wgmma_wait,
-    primitives.wgmma_accumulator_deref_p: _Interpreter.accumulator,
-    primitives.copy_gmem_to_smem_p: _Interpreter.copy,
-    primitives.wait_gmem_to_smem_p: _Interpreter.copy_wait,
-    pallas_primitives.run_scoped_p: _Interpreter.run_scoped,
-    discharge.run_state_p: _Interpreter.run_state,
-    get_p: _Interpreter.get,
-}
 
 
 def _choose_interpreter(**fields: Any) -> Any:
     if not isinstance(fields["interpret_params"], _CheckedParams):
         return _JaxInterpreter(**fields)
-    interpreter = _Interpreter(**fields)
 
-    def whole_kernel(jaxpr: Any, token: Any, *args: Any) -> Any:
-        token, results = interpreter.interpret(jaxpr, token, *args)
-        return interpreter.call(_Warpgroup.finish, token)[0], results
+    def interpret(jaxpr: Any, token: Any, *refs: Any) -> Any:
+        @_host.fail_on_exception  # type: ignore[untyped-decorator]
+        def on_host(token: Any, thread: Any, location: Any, *refs: Any) -> Any:
+            located = {**fields, "thread": thread, "mesh_location": location}
+            _this_thread.is_warpgroup = True
+            try:
+                with np.errstate(all="ignore"), jax.enable_x64(True):
+                    _Warpgroup(token, **located).run_kernel(jaxpr, *map(np.asarray, refs))
+            finally:
+                _this_thread.is_warpgroup = False
+            return token
 
-    return types.SimpleNamespace(interpret=whole_kernel)
+        operands = (token, fields["thread"], fields["mesh_location"], *refs)
+        return callback.io_callback(on_host, jax.ShapeDtypeStruct((), jnp.int32), *operands), []
+
+    return types.SimpleNamespace(interpret=interpret)
+
+
+def _io_callback(
+    function: Callable[..., Any], result: Any, *args: Any, ordered: bool = False, **kwargs: Any
+) -> Any:
+    """Lets JAX's interpreter, called by a warpgroup that is on the host already, stay there."""
+    if getattr(_this_thread, "is_warpgroup", False):
+        return function(*args, **kwargs)
+    return callback.io_callback(function, result, *args, ordered=ordered, **kwargs)
 
 
 # For good, not for the span of `checked`: a kernel traced inside it may be lowered after it.
-jaxpr_interpret.JaxprInterpreter = _choose_interpreter  # type: ignore[assignment, misc]
+vars(jaxpr_interpret)["JaxprInterpreter"] = _choose_interpreter
+for _module in (jaxpr_interpret, gpu_callbacks):
+    vars(_module)["callback"] = types.SimpleNamespace(io_callback=_io_callback)
