@@ -1,0 +1,102 @@
+"""The operands of a call: how they are padded to whole tiles, and how a block finds its part."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.engine import Engine, Index, Ref, divide
+from pallas_kernels.attention.hopper import Hopper
+from pallas_kernels.attention.mma import Mma
+from pallas_kernels.attention.softmax import Scoring
+from pallas_kernels.attention.tiles import Pass, Tiles, choose_tiles, head_multiple, uses_wgmma
+from pallas_kernels.gpus import Capability
+
+
+class Operands(NamedTuple):
+    """All share their batch axes. The query has them in full; the others may have size 1 there."""
+
+    query: Array  # [..., T, N, H], or [..., N, T, H]; key and value likewise
+    key: Array
+    value: Array
+    start: Array  # int32 [..., T]
+    end: Array
+    biases: tuple[Array, ...]  # [..., N, T, S], any axis 1. A mask is a bias of 0 and -inf.
+    sinks: Array | None  # [..., N]
+
+
+class Call(NamedTuple):
+    """What is static about a call."""
+
+    scoring: Scoring
+    heads_first: bool
+    padded: bool  # whether there may be a query that sees nothing, or a key that nothing sees
+    capability: Capability
+    interpret: bool
+    tiles: Tiles | None  # in place of the usual ones, for a benchmark's sweep
+
+    @property
+    def time_axis(self) -> int:
+        return -2 if self.heads_first else -3
+
+    @property
+    def head_axis(self) -> int:
+        return -3 if self.heads_first else -2
+
+    def engine(self, kind: Pass) -> type[Engine]:
+        return Hopper if uses_wgmma(kind, self.capability) else Mma
+
+    def choose_tiles(self, kind: Pass, operands: Operands) -> Tiles:
+        multiple = head_multiple(kind, self.capability)
+        sizes = (round_up(x.shape[-1], multiple) for x in (operands.key, operands.value))
+        return self.tiles or choose_tiles(kind, self.capability, *sizes, self.scoring.biased)
+
+    def pad_vectors(self, kind: Pass, x: Array, length: int) -> Array:
+        """Pads a query, key or value to a length, and to a head size that the engine takes."""
+        size = round_up(x.shape[-1], head_multiple(kind, self.capability))
+        return pad_to(pad_to(x, self.time_axis, length), -1, size)
+
+    def crop(self, x: Array, length: int, size: int) -> Array:
+        """Undoes `pad_vectors`."""
+        return x[..., :length, :size] if self.heads_first else x[..., :length, :, :size]
+
+    def time_last(self, x: Array) -> Array:
+        """Turns one number for each of the caller's vectors into `[..., N, T]`, or back."""
+        return x if self.heads_first else x.swapaxes(-1, -2)
+
+    def vectors(self, ref: Ref, batch: Sequence[Index], head: Index, first: Index, n: int) -> Ref:
+        """Returns `n` consecutive vectors of one head."""
+        if self.heads_first:
+            return part(ref, *batch, head).at[pl.ds(first, n)]
+        return part(ref, *batch).at[pl.ds(first, n), head]
+
+
+def part(ref: Ref, *index: Index) -> Ref:
+    """Indexes leading axes, of which those of size 1 are broadcast."""
+    return ref.at[(*(0 if n == 1 else i for i, n in zip(index, ref.shape, strict=False)), ...)]
+
+
+def head_of(head: Index, heads: int, fewer: int) -> Index:
+    """Returns which of `fewer` heads a query head shares."""
+    return divide(head, heads // fewer)[0]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_to(x: Array, axis: int, size: int, **how: Any) -> Array:
+    if x.shape[axis] >= size:
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis])
+    return jnp.pad(x, widths, **how)
+
+
+def pad_bias(bias: Array, rows: int, columns: int) -> Array:
+    """Pads the last two axes, except where they are broadcast."""
+    for axis, size in ((-2, rows), (-1, columns)):
+        bias = bias if bias.shape[axis] == 1 else pad_to(bias, axis, size)
+    return bias

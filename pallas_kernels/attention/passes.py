@@ -1,0 +1,112 @@
+"""The forward pass, the backward pass, and the calls that the kernels refuse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.attention import backward_kernels, decode, forward_kernel, visibility
+from pallas_kernels.attention.backward_kernels import Upstream
+from pallas_kernels.attention.operands import Call, Operands
+from pallas_kernels.attention.softmax import Scoring
+from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles
+from pallas_kernels.gpus import Capability
+
+_NAMES = ("query", "key", "value", "start", "end", "bias", "mask", "sinks", "dropout_seeds")
+_HALF = (jnp.float16, jnp.bfloat16)
+
+
+def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
+    """Returns why the kernels cannot take a call, or None."""
+    query, key, value, *_, dropout_seeds = arrays
+    if query.dtype not in _HALF:
+        return f"the kernels take float16 and bfloat16, and the query is {query.dtype}"
+    if not query.dtype == key.dtype == value.dtype:
+        return (
+            "the tensor cores multiply arrays of one type, and query, key and value are "
+            f"{query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    if (size := max(key.shape[-1], value.shape[-1])) > MAX_HEAD_SIZE:
+        return f"the kernels take head sizes up to {MAX_HEAD_SIZE}, not {size}"
+    if dropout_seeds is not None:
+        return "the kernels do not apply dropout"
+    if wanted[_NAMES.index("bias")]:
+        return "the kernels do not compute the gradient of a bias"
+    return None
+
+
+def forward(*arrays: Any, **options: Any) -> tuple[Array, Array]:
+    """Returns the output and the log-sum-exp."""
+    operands, call = _gather(arrays, **options)
+    few_queries = operands.query.shape[call.time_axis] <= decode.MAX_QUERIES
+    out, lse = (decode if few_queries else forward_kernel).attend(operands, call)
+    return out, call.time_last(lse)
+
+
+def backward(
+    arrays: Sequence[Any],
+    outputs: Sequence[Array],
+    cotangents: Sequence[Array | None],
+    *,
+    wanted: Sequence[bool],
+    **options: Any,
+) -> list[Array | None]:
+    """Returns a gradient for each operand that is wanted, and None for the others."""
+    operands, call = _gather(arrays, **options)
+    names = [name for name, flag in zip(_NAMES, wanted, strict=True) if flag]
+    (out, lse), (d_out, d_lse) = outputs, cotangents
+    d_out = jnp.zeros_like(out) if d_out is None else d_out
+    live = jnp.bool(True)
+    if call.padded:
+        live, seen = visibility.live_queries(operands, call), visibility.seen_keys(operands, call)
+        d_out = visibility.zero_padding(d_out, live, call)
+        operands = operands._replace(
+            query=visibility.zero_padding(operands.query, live, call),
+            key=visibility.zero_padding(operands.key, seen, call),
+            value=visibility.zero_padding(operands.value, seen, call),
+        )
+
+    baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
+    baseline = call.time_last(baseline if d_lse is None else baseline - d_lse)
+    lse = call.time_last(lse)
+    # Logits that all overflowed to -inf leave a query as dead as one that sees no key.
+    live &= lse != -jnp.inf
+    upstream = Upstream(
+        d_out, jnp.where(live, lse / call.scoring.unit, jnp.inf), jnp.where(live, baseline, 0)
+    )
+
+    gradients = {}
+    if "query" in names:
+        gradients["query"] = backward_kernels.query_gradient(operands, upstream, call)
+    if cached := [name for name in names if name in ("key", "value")]:
+        gradients |= backward_kernels.key_value_gradients(operands, upstream, call, cached)
+    if operands.sinks is not None and "sinks" in names:
+        terms = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse) * baseline)
+        gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), arrays[-2])
+    return [gradients.get(name) for name in _NAMES]
+
+
+def _gather(
+    arrays: Sequence[Any],
+    *,
+    scale: float,
+    soft_cap: float | None,
+    heads_first: bool,
+    padded: bool,
+    capability: Capability,
+    interpret: bool,
+    tiles: Tiles | None = None,
+    **_: Any,
+) -> tuple[Operands, Call]:
+    query, key, value, start, end, bias, mask, sinks, _seeds = arrays
+    biases = []
+    if bias is not None:
+        biases.append(bias if bias.dtype in _HALF else bias.astype(jnp.float32))
+    if mask is not None:  # Last, so that it hides whatever the bias holds.
+        biases.append(jnp.where(mask, jnp.bfloat16(0), jnp.bfloat16(-jnp.inf)))
+    scoring = Scoring(float(scale), soft_cap, biased=bool(biases))
+    return (
+        Operands(query, key, value, start, end, tuple(biases), sinks),
+        Call(scoring, heads_first, padded, capability, interpret, tiles),
+    )

@@ -1,0 +1,154 @@
+"""From a tile of products to probabilities: the arithmetic that every attention kernel shares."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention import registers
+from pallas_kernels.attention.engine import Index, Ref
+from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
+
+LOG2_E = math.log2(math.e)
+# A bias with no more rows than this is read a row at a time rather than padded to a whole tile.
+FEW_ROWS = 8
+
+
+class Scoring(NamedTuple):
+    """How products become logits."""
+
+    scale: float
+    soft_cap: float | None
+    biased: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the products serve as logits, with the scale left to the exponential."""
+        # Dividing by a smaller scale could overflow.
+        return self.scale > 1e-20 and self.soft_cap is None and not self.biased
+
+    @property
+    def unit(self) -> float:
+        """What a kernel's logits must be multiplied by to give the true ones."""
+        return self.scale if self.is_plain else 1.0
+
+    def logits(self, products: Array, biases: Sequence[Array]) -> tuple[Array, Array | None]:
+        """Returns the logits, and the soft cap's derivative if there is one."""
+        logits, slope = products, None
+        if self.soft_cap is not None:
+            squashed = _tanh(products * (self.scale / self.soft_cap), self.soft_cap)
+            logits, slope = squashed * self.soft_cap, 1 - squashed * squashed
+        elif not self.is_plain:
+            logits = products * self.scale
+        for bias in biases:
+            # A hidden key's product may be NaN, which a sum would keep.
+            logits = jnp.where(bias == -jnp.inf, -jnp.inf, logits + bias)
+        return logits, slope
+
+    def exp(self, difference: Array) -> Array:
+        """Exponentiates a difference of logits.
+
+        Subtracting first costs one more instruction than a fused multiply-add, but the largest
+        logit then gives exactly 1, however large it is.
+        """
+        return jnp.exp2(difference * (self.unit * LOG2_E))
+
+
+def _tanh(x: Array, cap: float) -> Array:
+    # The GPU's own tanh is good to 2^-11, an error that the cap would multiply.
+    root = lax.rsqrt(jnp.exp2(x * (2 * LOG2_E)) + 1)
+    result = 1 - 2 * root * root
+    if cap <= 256:  # Its absolute error of 2^-21 then leaves a logit good to 2^-13.
+        return result
+    square = x * x
+    return jnp.where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), result)
+
+
+def load_bias(ref: Ref, row: Index, column: Index, shape: tuple[int, ...]) -> Array:
+    """Reads a tile, as float32, from a matrix that may have size 1 on either axis."""
+    rows, columns = pl.ds(row, shape[ROWS]), pl.ds(column, shape[COLUMNS])
+
+    def repeated_row(i: int) -> Array:
+        if ref.shape[COLUMNS] == 1:
+            return registers.filled(shape, 0) + ref[i, 0].astype(jnp.float32)
+        vector = registers.load(ref.at[i, columns], COLUMNS)
+        return spread(vector.astype(jnp.float32), shape, COLUMNS)
+
+    if ref.shape[ROWS] <= FEW_ROWS:
+        tile = repeated_row(0)
+        for i in range(1, ref.shape[ROWS]):
+            tile = jnp.where(registers.indices(shape, ROWS) == i, repeated_row(i), tile)
+        return tile
+    if ref.shape[COLUMNS] == 1:
+        return spread(registers.load(ref.at[rows, 0]).astype(jnp.float32), shape)
+    return registers.load(ref.at[rows, columns]).astype(jnp.float32)
+
+
+def hide_outside_range(
+    logits: Array,
+    on_edge: Array,
+    key_range: Callable[[], tuple[Array, Array]],
+    keys_along: int,
+) -> Array:
+    """Sets to -inf the logits of keys that their query does not see, if the tile is `on_edge`.
+
+    `key_range` gives each query's start and end, counted from the tile's first key.
+    """
+
+    def hide(logits: Array) -> Array:
+        (start, end), (rows, columns) = key_range(), logits.shape
+        if keys_along == ROWS:
+            past_start = registers.indices(logits.shape, ROWS) - spread(
+                start, logits.shape, COLUMNS
+            )
+        else:
+            # From a narrow strip: the compiler would keep a whole tile's indices in registers.
+            strip = registers.indices((rows, 8), COLUMNS) - spread(start, (rows, 8))
+            past_start = lax.concatenate([strip + i for i in range(0, columns, 8)], COLUMNS)
+        # Unsigned, one comparison tests both ends.
+        length = spread(jnp.maximum(end - start, 0), logits.shape, 1 - keys_along)
+        inside = past_start.astype(jnp.uint32) < length.astype(jnp.uint32)
+        return jnp.where(inside, logits, -jnp.inf)
+
+    return lax.cond(on_edge, hide, lambda logits: logits, logits)
+
+
+class Running(NamedTuple):
+    """The online softmax of each row: its largest logit so far, and its weights' sum."""
+
+    peak: Array
+    mass: Array
+
+    @classmethod
+    def empty(cls, rows: int) -> "Running":
+        return cls(registers.filled((rows,), -jnp.inf), registers.filled((rows,), 0))
+
+    def absorb(self, logits: Array, scoring: Scoring) -> tuple["Running", Array, Array]:
+        """Returns the new state, the tile's weights, and the factor for all earlier weights."""
+        peak = jnp.maximum(self.peak, logits.max(COLUMNS))
+        origin = finite_origin(peak)
+        weights = scoring.exp(logits - spread(origin, logits.shape))
+        decay = scoring.exp(self.peak - origin)
+        return Running(peak, self.mass * decay + weights.sum(COLUMNS)), weights, decay
+
+
+def finite_origin(peak: Array) -> Array:
+    """Returns what to subtract from logits. In a row with no key, -inf - -inf would be NaN."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def normalizer(peak: Array, mass: Array, sink: Array | None) -> tuple[Array, Array]:
+    """Returns the factor that normalizes a row's weights, and its log-sum-exp.
+
+    `peak` is a true logit here. A row with no key has factor 0.
+    """
+    share: Array | float = 1.0
+    total = mass
+    if sink is not None:
+        earlier, peak = peak, jnp.maximum(peak, sink)
+        share = jnp.exp(earlier - finite_origin(peak))
+        total = mass * share + jnp.exp(sink - finite_origin(peak))
+    return jnp.where(mass == 0, 0, share / total), peak + jnp.log(total)

@@ -1,0 +1,80 @@
+"""Chooses tile sizes that fit a GPU's registers and shared memory."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from pallas_kernels.gpus import Capability, limits
+
+Pass: TypeAlias = Literal["forward", "decode", "dq", "dkv"]
+
+# Beyond this, the output no longer fits a warpgroup's registers.
+MAX_HEAD_SIZE = 256
+# Barriers, the per-query statistics of the dkv kernel, and Mosaic's 1 KiB alignment.
+_BOOKKEEPING_BYTES = 3 * 1024
+
+
+class Tiles(NamedTuple):
+    """How a block divides its work. Rows are queries and columns keys; in dkv, the reverse.
+
+    Attributes:
+        rows: that one warpgroup keeps for the whole kernel; a multiple of 64.
+        columns: that stream past them in one step.
+        stages: steps that are in shared memory, or on their way there, at once.
+        consumers: warpgroups that compute. More than one needs `wgmma`.
+    """
+
+    rows: int
+    columns: int
+    stages: int
+    consumers: int = 1
+
+    @property
+    def block_rows(self) -> int:
+        return self.rows * self.consumers
+
+
+def uses_wgmma(kind: Pass, capability: Capability) -> bool:
+    """Decoding waits for memory, not for products, so one kernel serves it on every GPU."""
+    return kind != "decode" and limits(capability).has_wgmma
+
+
+def head_multiple(kind: Pass, capability: Capability) -> int:
+    """Returns what head sizes are padded to: a row of `wgmma`'s swizzle, or one step of `mma`."""
+    return 64 if uses_wgmma(kind, capability) else 16
+
+
+def choose_tiles(
+    kind: Pass, capability: Capability, key_size: int, value_size: int, biased: bool
+) -> Tiles:
+    """Returns the first of the candidates that fits in shared memory. Head sizes are padded."""
+    both, widest = key_size + value_size, max(key_size, value_size)
+    if uses_wgmma(kind, capability):
+        candidates = _wgmma_candidates(kind, widest, biased)
+    else:
+        candidates = _mma_candidates(kind, widest, biased)
+    resident = key_size if kind in ("forward", "decode") else both
+    room = limits(capability).shared_memory - _BOOKKEEPING_BYTES
+    return next(
+        tiles
+        for tiles in candidates
+        if 2 * (tiles.block_rows * resident + tiles.stages * tiles.columns * both) <= room
+    )
+
+
+def _wgmma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
+    # A consumer has 240 registers, and a float32 tile of 64 x n takes n / 2 of them. Wider steps
+    # amortize the waits, so each pass takes the widest that leaves ptxas room.
+    widest_for_128 = 64 if kind == "dkv" else 128
+    columns = 128 if widest <= widest_for_128 and not biased else 64
+    return [Tiles(64, columns, 2, consumers=2), Tiles(64, columns, 2)]
+
+
+def _mma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
+    if kind == "decode":
+        return [Tiles(64, 64, 2), Tiles(64, 64, 1)]
+    # One stage, since the key's tile loads while the value's is used, and the other way round;
+    # the memory saved lets a second block share the multiprocessor.
+    if kind == "forward":
+        # Each warp reads the whole streamed tile, so more rows mean fewer reads for each product.
+        return [Tiles(128 if widest <= 64 and not biased else 64, 64, 1)]
+    columns = 64 if widest <= (64 if kind == "dkv" else 128) else 32
+    return [Tiles(64, columns, 2), Tiles(64, columns, 1)]
