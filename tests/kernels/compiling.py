@@ -192,7 +192,7 @@ def _read_reports(text, sizes):
         )
         if usage is None:
             continue  # XLA found the call dead, or the same as another.
-        sass = re.search(rf"^{symbol}:$(.*?)^//-", text, re.DOTALL | re.MULTILINE)
+        sass = re.search(rf"^{symbol}:$(.*?)(?:^//-|\Z)", text, re.DOTALL | re.MULTILINE)
         # A complaint that names no kernel counts against them all.
         warnings = [x for x in complaints if symbol in x or "_mosaic_gpu_kernel" not in x]
         registers, spilled = int(usage[2]), int(usage[1])
