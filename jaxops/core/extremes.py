@@ -19,9 +19,9 @@ def ranked(x: Array, combine: str) -> Array:
     return jnp.abs(x)
 
 
-def from_ranked(values: Array, dtype: Any) -> Array:
+def from_ranked(values: Array, dtype: Any, combine: str) -> Array:
     """Casts to `dtype`. The magnitude of the most negative integer saturates."""
-    if values.dtype.kind == "u" and jnp.issubdtype(dtype, jnp.signedinteger):
+    if combine.startswith("abs") and jnp.issubdtype(dtype, jnp.signedinteger):
         values = jnp.minimum(values, values.dtype.type(jnp.iinfo(dtype).max))
     return values.astype(dtype)
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.arguments import accumulation_dtype
+
 
 def masked(x: Array, where: Array | None, fill: complex | Array = 0) -> Array:
     """Replaces the elements that take no part, so that not even a NaN there has an effect."""
@@ -66,10 +68,17 @@ def safe_divisor(x: Array, axes: Sequence[int], *, centered: bool, floor: float 
         centered: whether the squares are those of the deviations from the mean.
         floor: the size below which a square no longer matters.
     """
-    x = lax.stop_gradient(x)
-    size = jnp.abs(x).max(axes, keepdims=True, initial=0)
+    x, wide = lax.stop_gradient(x), accumulation_dtype(x.dtype)
     if centered:
-        spread = jnp.abs(x - pivot(x, None, axes)).max(axes, keepdims=True, initial=0)
+        high = x.max(axes, keepdims=True, initial=-math.inf).astype(wide)
+        low = x.min(axes, keepdims=True, initial=math.inf).astype(wide)
         # The elements themselves must stay finite too, with a few bits to spare.
-        size = jnp.maximum(spread, size * (64 * float(jnp.finfo(x.dtype).tiny)))
+        size = jnp.maximum(high - low, jnp.maximum(high, -low) * (64 * jnp.finfo(wide).tiny))
+    else:
+        size = jnp.abs(x).max(axes, keepdims=True, initial=0).astype(wide)
     return power_of_two_below(jnp.maximum(size, floor))
+
+
+def squares_are_in_range(total: Array) -> Array:
+    """Tells where a sum or mean of squares did not overflow, and lost nothing to underflow."""
+    return (total >= math.sqrt(jnp.finfo(total.dtype).tiny)) & (total < math.inf)

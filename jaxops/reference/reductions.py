@@ -32,7 +32,7 @@ def reduce(
     identity = extremes.identity(combine, keys.dtype)
     best = jnp.max if extremes.PICKS_LARGEST[combine] else jnp.min
     winner = best(masked(keys, where, identity), axes, keepdims=True, initial=identity)
-    values = extremes.from_ranked(winner.squeeze(axes), dtype)
+    values = extremes.from_ranked(winner.squeeze(axes), dtype, combine)
     if not with_index:
         return (values,)
     wins = masked((keys == winner) | jnp.isnan(keys), where, False)

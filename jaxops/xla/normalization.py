@@ -1,25 +1,16 @@
-"""Layer norm and RMS norm, and their backward pass, arranged for XLA's fusions."""
+"""Layer norm and RMS norm, and their backward pass, with no intermediate of the input's size."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.autodiff import Operands
-from jaxops.core.moments import average, center, safe_divisor
-
-
-def _statistics(
-    x: Array, axes: tuple[int, ...], epsilon: float, centered: bool
-) -> tuple[Array, ...]:
-    z = x.astype(accumulation_dtype(x.dtype))
-    size = safe_divisor(z, axes, centered=centered, floor=math.sqrt(epsilon))
-    unit = 1 / size
-    z, mean = center(z * unit, None, axes) if centered else (z * unit, size)
-    variance = average(jnp.square(z), None, axes)
-    return z, lax.rsqrt(variance + epsilon * unit * unit), size, mean, variance
+from jaxops.core.moments import average, squares_are_in_range
+from jaxops.xla.moments import Moments, careful_moments, deviations, moments
+from jaxops.xla.passes import redo_unless, separate_copies
 
 
 def forward(
@@ -33,15 +24,16 @@ def forward(
     on_cpu: bool,
 ) -> tuple[Array, ...]:
     """Returns (y, mean, variance) if `centered`, else (y,)."""
-    kept = [a for a in range(x.ndim) if a not in axes]
-    z, gain, size, mean, variance = _statistics(x, axes, epsilon, centered)
-    y = z * gain
-    if scale is not None:
-        y = y * jnp.expand_dims(scale, kept).astype(y.dtype)
+    stats = _statistics(x, axes, epsilon, centered, on_cpu)
+    x, stats, gain = next(separate_copies((x, stats, _gain(stats, epsilon)), on_cpu))
+    y = _times(deviations(x, stats.unit, stats.mean) * gain, scale, axes)
     if bias is not None:
-        y = y + jnp.expand_dims(bias, kept).astype(y.dtype)
-    stats = (mean * size, variance * size * size) if centered else ()
-    return y.astype(x.dtype), *(s.squeeze(axes) for s in stats)
+        y += _along(bias, y, axes)
+    if not centered:
+        return (y.astype(x.dtype),)
+    size = 1 / stats.unit
+    mean, variance = jnp.add(*stats.mean) * size, stats.variance * size * size
+    return y.astype(x.dtype), mean.squeeze(axes), variance.squeeze(axes)
 
 
 def backward(
@@ -55,23 +47,62 @@ def backward(
     centered: bool,
     on_cpu: bool,
 ) -> Operands:
-    """Returns the gradients of `x`, `scale` and `bias`."""
+    """Returns the gradients of `x`, `scale` and `bias`.
+
+    With h the normalized input and g = dy * scale,
+    dx = (g - mean(g) - h * mean(g * h)) / sqrt(variance + epsilon).
+    """
     x, scale, bias = operands
     assert x is not None
     dy, d_mean, d_variance = (*cotangents, None, None)[:3]
-    kept = [a for a in range(x.ndim) if a not in axes]
+    dy = jnp.zeros_like(x) if dy is None else dy
+    # The returned mean is rounded and the returned variance may be infinite, so neither serves.
+    stats = _statistics(x, axes, epsilon, centered, on_cpu)
+    gain = _gain(stats, epsilon)
+    copies = separate_copies((x, dy, scale, stats, gain), on_cpu)
+
+    def new_pass() -> tuple[Array, Array, Array]:
+        x, dy, scale, stats, gain = next(copies)
+        dy = dy.astype(gain.dtype)
+        return deviations(x, stats.unit, stats.mean) * gain, dy, _times(dy, scale, axes)
+
+    h, _, g = new_pass()
+    slope = average(g * h, None, axes)
+    level = average(new_pass()[2], None, axes) if centered else 0
+    h, _, g = new_pass()
+    dx = (g - level - h * slope) * (gain * stats.unit)
     n = max(math.prod(x.shape[a] for a in axes), 1)
-    z, gain, size, _, _ = _statistics(x, axes, epsilon, centered)
-    dy = jnp.zeros_like(z) if dy is None else dy.astype(z.dtype)
-    g = dy if scale is None else dy * jnp.expand_dims(scale, kept).astype(z.dtype)
-    dx = g - z * gain * average(g * z * gain, None, axes)
-    dx = (dx - average(g, None, axes) if centered else dx) * gain / size
     if d_mean is not None:
         dx += jnp.expand_dims(d_mean, axes) / n
     if d_variance is not None:
-        dx += z * size * (jnp.expand_dims(d_variance, axes) * (2 / n))
-    return (
-        dx.astype(x.dtype),
-        None if scale is None else (dy * z * gain).sum(kept).astype(scale.dtype),
-        None if bias is None else dy.sum(kept).astype(bias.dtype),
-    )
+        z = deviations(x, stats.unit, stats.mean)
+        dx += z * (2 / n) / stats.unit * jnp.expand_dims(d_variance, axes)
+
+    kept = [a for a in range(x.ndim) if a not in axes]
+    h, dy, _ = new_pass()
+    d_scale = None if scale is None else (h * dy).sum(kept).astype(scale.dtype)
+    d_bias = None if bias is None else new_pass()[1].sum(kept).astype(bias.dtype)
+    return dx.astype(x.dtype), d_scale, d_bias
+
+
+def _statistics(
+    x: Array, axes: tuple[int, ...], epsilon: float, centered: bool, on_cpu: bool
+) -> Moments:
+    careful = functools.partial(careful_moments, x, axes, centered, on_cpu, math.sqrt(epsilon))
+    if not on_cpu:
+        return careful()
+    stats = moments(x, None, axes, centered, on_cpu)
+    return redo_unless(squares_are_in_range(stats.variance + epsilon), stats, careful)
+
+
+def _gain(stats: Moments, epsilon: float) -> Array:
+    return lax.rsqrt(stats.variance + epsilon * stats.unit * stats.unit)
+
+
+def _times(y: Array, scale: Array | None, axes: tuple[int, ...]) -> Array:
+    return y if scale is None else y * _along(scale, y, axes)
+
+
+def _along(parameter: Array, y: Array, axes: tuple[int, ...]) -> Array:
+    """Lays a parameter along the normalized axes of `y`, in its type."""
+    return jnp.expand_dims(parameter, [a for a in range(y.ndim) if a not in axes]).astype(y.dtype)

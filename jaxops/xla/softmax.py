@@ -1,21 +1,47 @@
-"""Softmax, log-softmax and log-sum-exp, and their backward pass, arranged for XLA's fusions."""
+"""Softmax, log-softmax and log-sum-exp, and their backward pass, arranged for XLA's fusions.
+
+A select on an array of the input's size splits a fusion. So a slice of nothing but -inf is
+handled by floors under its maximum and under its sum.
+"""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.autodiff import Operands
 from jaxops.core.moments import masked
+from jaxops.xla.passes import separate_copies
+
+
+class _Exponentials(NamedTuple):
+    """`terms = exp(logits - peak)`, and their `total` over each slice."""
+
+    logits: Array
+    peak: Array
+    terms: Array
+    total: Array
+
+    @property
+    def empty(self) -> Array:
+        """Marks the slices where nothing takes part. In any other the largest term is 1."""
+        return self.total < 0.5
 
 
 def forward(
     x: Array, where: Array | None, *, kind: str, axes: tuple[int, ...], on_cpu: bool
 ) -> tuple[Array]:
     """Returns the result of `kind`."""
-    y = _in_float32(x, where, kind, axes)
-    return (y if kind == "logsumexp" else y.astype(x.dtype),)
+    e = _exponentials(x, where, axes, on_cpu)
+    if kind == "logsumexp":
+        # Less an infinite peak, the terms are NaN.
+        y = jnp.where(e.peak == jnp.inf, jnp.inf, e.peak + jnp.log(e.total))
+        return (jnp.where(e.empty, -jnp.inf, y).squeeze(axes),)
+    if kind == "softmax":
+        return (masked(e.terms / e.total, where).astype(x.dtype),)
+    return (masked(e.logits - e.peak - jnp.log(e.total), where, -jnp.inf).astype(x.dtype),)
 
 
 def backward(
@@ -32,36 +58,37 @@ def backward(
     (x, where), (y,), (dy,) = operands, outputs, cotangents
     assert x is not None
     assert dy is not None
-    wide = accumulation_dtype(x.dtype)
-    # A result in half precision, or a large log-sum-exp, is too coarse to recover them from.
-    if kind == "logsumexp" or y.dtype != wide:
-        probabilities = _in_float32(x, where, "softmax", axes)
+    e = _exponentials(x, where, axes, on_cpu)
+    dy = dy.astype(e.total.dtype)
+    if kind == "softmax":
+        dy = masked(dy, where)
+        # A result in half precision is too coarse to serve.
+        p = y if y.dtype == dy.dtype else e.terms / e.total
+        dx = p * (dy - (p * dy).sum(axes, keepdims=True))
     else:
-        probabilities = y if kind == "softmax" else jnp.exp(y)
-    if kind == "logsumexp":
-        dx = probabilities * jnp.expand_dims(dy, axes)
-        dx = masked(dx, x != -jnp.inf)
-    elif kind == "softmax":
-        dy = masked(dy.astype(wide), where)
-        dx = probabilities * (dy - (probabilities * dy).sum(axes, keepdims=True))
-    else:
-        dy = masked(dy.astype(wide), where)
-        dx = dy - probabilities * dy.sum(axes, keepdims=True)
-        dx = masked(dx, y.max(axes, keepdims=True, initial=-jnp.inf) != -jnp.inf)
+        is_log = kind == "log_softmax"
+        dy = masked(dy, where) if is_log else jnp.expand_dims(dy, axes)
+        share = (dy.sum(axes, keepdims=True) if is_log else dy) / e.total
+        rows = e.peak, masked(share, ~e.empty), (~e.empty).astype(dy.dtype)
+        x, (peak, share, live) = next(separate_copies((x, rows), on_cpu))
+        dx = jnp.exp(masked(x.astype(dy.dtype), where, -jnp.inf) - peak) * share
+        dx = dy * live - dx if is_log else dx
     return masked(dx, where).astype(x.dtype), None
 
 
-def _in_float32(x: Array, where: Array | None, kind: str, axes: tuple[int, ...]) -> Array:
-    """Computes in at least float32. Clamps stand in for selects, which would split the fusion."""
+def _exponentials(
+    x: Array, where: Array | None, axes: tuple[int, ...], on_cpu: bool
+) -> _Exponentials:
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     limits = jnp.finfo(logits.dtype)
-    peak = jnp.maximum(logits.max(axes, keepdims=True, initial=-jnp.inf), limits.min)
-    if kind == "logsumexp":
-        peak = jnp.minimum(peak, limits.max)
-        return (peak + jnp.log(jnp.exp(logits - peak).sum(axes, keepdims=True))).squeeze(axes)
-    shifted = logits - peak
-    # The largest term is 1, so only a sum over nothing is less.
-    total = jnp.maximum(jnp.exp(shifted).sum(axes, keepdims=True), 0.5)
-    if kind == "softmax":
-        return masked(jnp.exp(shifted) / total, where)
-    return masked(shifted - jnp.log(total), where, -jnp.inf)
+
+    def reduce(terms: Array, step: Any, identity: float, floor: Any) -> Array:
+        # As the initial value, the floor leaves the whole formula one fusion on the CPU.
+        if on_cpu:
+            return jnp.expand_dims(lax.reduce(terms, floor, step, axes), axes)
+        reduced = lax.reduce(terms, limits.dtype.type(identity), step, axes)
+        return jnp.expand_dims(jnp.maximum(reduced, floor), axes)
+
+    peak = reduce(logits, lax.max, -jnp.inf, limits.min)
+    terms = jnp.exp(logits - peak)
+    return _Exponentials(logits, peak, terms, reduce(terms, lax.add, 0, limits.tiny))

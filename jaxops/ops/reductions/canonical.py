@@ -6,6 +6,7 @@ The outputs, (values,) or (values, indices), lack the reduced axes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,9 @@ def _signature(
 
 # Where the formula is as fast as anything, XLA may fuse it with its neighbours and shard it.
 _FORMULA = dispatch.Op(reference.reduce, reference.reduce, _signature, "pallas_kernels.reductions")
-_TUNED = dataclasses.replace(_FORMULA, xla=dispatch.Kernel(xla.forward))
+_TUNED = dataclasses.replace(
+    _FORMULA, xla=dispatch.Kernel(functools.partial(xla.forward, formula=reference.reduce))
+)
 
 
 def reduce(
@@ -55,10 +58,9 @@ def reduce(
     where = at_rank(where, x.ndim)
     if jnp.issubdtype(x.dtype, jnp.complexfloating) and combine.startswith(("abs", "norm")):
         x = jnp.abs(masked(x, where))
-    smooth = jnp.issubdtype(dtype, jnp.inexact)
-    if smooth and not jnp.issubdtype(x.dtype, jnp.inexact):
-        x = x.astype(accumulation_dtype(dtype))
-    has_rule = smooth and combine in derivatives.HAVE_RULES
+    if combine in PICKS_LARGEST:
+        x = x.astype(dtype)  # The largest magnitude of integers is a floating-point norm too.
+    has_rule = jnp.issubdtype(x.dtype, jnp.inexact) and combine in derivatives.HAVE_RULES
     options: dict[str, Any] = {
         "combine": combine,
         "axes": axes,

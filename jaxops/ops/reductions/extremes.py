@@ -34,7 +34,8 @@ def max(
     """Returns the largest element of each slice, in the type of `x`.
 
     A NaN wins. Tied elements share the gradient equally. Where `where` leaves nothing, the result
-    is the lowest value of the type; an axis of size 0 is an error. The arguments are those of `sum`.
+    is the lowest value of the type; an axis of size 0 is an error. The arguments are those of
+    `sum`.
 
     Example:
         >>> jaxops.max(jnp.array([[1, 7], [4, 2]]), axis=0).tolist()

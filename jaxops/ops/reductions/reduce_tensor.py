@@ -76,7 +76,7 @@ def reduce_tensor(
 
     Returns:
         The values, or `(values, indices)`. Floating-point values have the type of `x`. Integers
-        keep their type under MIN, MAX and AMAX, widen as in `sum` under ADD, NORM1 and the products,
+        keep their type under MIN, MAX and AMAX, widen as in `sum` under ADD, NORM1 and products,
         and become floating-point under AVG, NORM2 or a floating-point `alpha` or `beta`.
 
     Example:

@@ -223,8 +223,9 @@ def _cast_and_reduce(
     implementation: Implementation | None,
 ) -> Array:
     # A kernel widens as it reads, so only a cast that can change a value is made here.
-    widens = dtype.itemsize > x.dtype.itemsize and (
-        jnp.issubdtype(x.dtype, jnp.floating) == jnp.issubdtype(dtype, jnp.floating)
+    widens = dtype.itemsize > x.dtype.itemsize and all(
+        jnp.issubdtype(x.dtype, kind) == jnp.issubdtype(dtype, kind)
+        for kind in (jnp.floating, jnp.complexfloating)
     )
     return reduce(
         x if widens else x.astype(dtype),

@@ -1,0 +1,182 @@
+"""Reduces by folding: an axis is cut into a few equal parts, which are combined elementwise.
+
+XLA:CPU runs most reductions as scalar loops, but vectorizes elementwise code and spreads it over
+all cores. So the first fold reads its input at the speed of memory, whatever the combining step,
+and leaves a small fraction of it for the next.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.moments import masked
+
+T = TypeVar("T")
+
+# Each part is a stream of loads. Beyond 16 the prefetcher loses track of them, and parts that lie
+# a multiple of the page size apart evict each other from an 8-way cache sooner still.
+_PARTS, _ALIASED_PARTS = 16, 12
+_PAGE_BYTES = 4096
+# Parts shorter than this end before the prefetcher has caught up with them.
+_STREAM_BYTES = 2 * _PAGE_BYTES
+# One 256-bit vector of float32.
+_LANES = 8
+# Interleaved parts make one stream, so only compile time limits their number.
+_INTERLEAVED_PARTS = range(32, 3, -1)
+
+
+class Part(NamedTuple):
+    """One part of an axis.
+
+    Attributes:
+        take: cuts the part out of an array of the whole shape, or of one that broadcasts to it.
+        start: the position along the axis of its first element.
+        steps: how far along the axis each of its elements lies from the first.
+        fresh: False at the elements that the previous part holds too. None if there are none.
+    """
+
+    take: Callable[[Array], Array]
+    start: int
+    steps: Array
+    fresh: Array | None
+
+    def take_mask(self, where: Array | None) -> Array | None:
+        """Cuts the part out of a mask that may be absent."""
+        return None if where is None else self.take(where)
+
+
+def merge_axes(
+    x: Array, where: Array | None, axes: tuple[int, ...]
+) -> tuple[Array, Array | None, tuple[int, ...]]:
+    """Merges neighbouring axes that are treated alike, which moves no data."""
+    mask_shape = x.shape if where is None else where.shape
+    present = [a for a in range(x.ndim) if x.shape[a] != 1]
+    runs = [
+        list(r) for _, r in itertools.groupby(present, lambda a: (a in axes, mask_shape[a] == 1))
+    ]
+
+    def merged(array: Array) -> Array:
+        return array.reshape([math.prod(array.shape[a] for a in run) for run in runs])
+
+    reduced = tuple(i for i, run in enumerate(runs) if run[0] in axes)
+    return merged(x), None if where is None else merged(where), reduced
+
+
+def longest(shape: Sequence[int], axes: Sequence[int]) -> int:
+    """Returns the axis to fold next."""
+    return max(axes, key=lambda a: shape[a])
+
+
+def streams_well(x: Array, axis: int) -> bool:
+    """Tells whether consecutive parts of `axis` are long enough to be read at full speed."""
+    return math.prod(x.shape[axis:]) * x.dtype.itemsize >= _PARTS * _STREAM_BYTES
+
+
+def cut(x: Array, axis: int) -> list[Part]:
+    """Cuts `axis` into parts of equal length that cover it, in ascending order of `start`."""
+    n, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if inner == 1 and not streams_well(x, axis):
+        for number in _INTERLEAVED_PARTS:
+            if n % (number * _LANES) == 0:
+                return _interleaved_parts(axis, n, number)
+        if n >= 4 * _PARTS * _LANES:
+            return _interleaved_halves(axis, n)
+    length = -(-n // _PARTS)
+    if inner == 1 and n > _PARTS:
+        # Whole vectors leave no scalar remainder, and an odd number of them never aliases.
+        length = (-(-length // _LANES) | 1) * _LANES
+    elif n > _PARTS and length * inner * x.dtype.itemsize % _PAGE_BYTES == 0:
+        length = -(-n // _ALIASED_PARTS)
+    return [_consecutive_part(x.ndim, axis, n, start, length) for start in range(0, n, length)]
+
+
+def _consecutive_part(ndim: int, axis: int, n: int, start: int, length: int) -> Part:
+    # The last part steps back to fit. Padding instead would copy the input.
+    overlap = max(start + length - n, 0)
+    start -= overlap
+
+    def take(x: Array) -> Array:
+        return x if x.shape[axis] == 1 else lax.slice_in_dim(x, start, start + length, axis=axis)
+
+    steps = lax.broadcasted_iota(jnp.int32, [length if a == axis else 1 for a in range(ndim)], axis)
+    return Part(take, start, steps, steps >= overlap if overlap else None)
+
+
+def _interleaved_parts(axis: int, n: int, number: int) -> list[Part]:
+    """Deals the vectors of the last axis out in turn. Each part has two axes in place of it."""
+    steps = _vector_steps(n, number)
+    return [Part(_vectors(axis, 0, n, number, i), i * _LANES, steps, None) for i in range(number)]
+
+
+def _interleaved_halves(axis: int, n: int) -> list[Part]:
+    """Does the same for any length: each half is rounded up to whole turns, and the two overlap."""
+
+    def half(number: int) -> int:
+        return -(-n // (2 * number * _LANES)) * number * _LANES
+
+    number = min(range(_PARTS, _PARTS // 2, -1), key=half)
+    length = half(number)
+    steps = _vector_steps(length, number)
+    # No two parts start from the same slice, for XLA would copy a slice that they shared.
+    left = [
+        Part(_vectors(axis, start, length, number, 0), start, steps, None)
+        for start in range(0, number * _LANES, _LANES)
+    ]
+    lead = (number - 1) * _LANES
+    right = [
+        Part(_vectors(axis, s - lead, length, number, number - 1), s, steps, s + steps >= length)
+        for s in (n - length + part.start for part in left)
+    ]
+    return left + right
+
+
+def _vectors(axis: int, start: int, length: int, number: int, i: int) -> Callable[[Array], Array]:
+    def take(x: Array) -> Array:
+        if x.shape[axis] == 1:
+            return x[..., None]
+        turns = lax.slice_in_dim(x, start, start + length, axis=axis)
+        turns = turns.reshape(*x.shape[:axis], -1, number * _LANES)
+        return turns[..., i * _LANES : (i + 1) * _LANES]
+
+    return take
+
+
+def _vector_steps(length: int, number: int) -> Array:
+    turn = jnp.arange(length // (number * _LANES), dtype=jnp.int32)
+    return turn[:, None] * (number * _LANES) + jnp.arange(_LANES, dtype=jnp.int32)
+
+
+def fold(
+    combine: Callable[[Array, Array], Array],
+    x: Array,
+    axes: tuple[int, ...],
+    identity: Any,
+    read: Callable[[Part], Array],
+) -> Array:
+    """Reduces `x`, keeping the axes. `read` gives the terms of a part of it."""
+    while True:
+        parts = cut(x, longest(x.shape, axes))
+        terms = [masked(read(part), part.fresh, identity) for part in parts]
+        x = finish(pairwise(combine, terms), x.ndim)
+        if all(x.shape[a] == 1 for a in axes):
+            return x
+        read = operator.methodcaller("take", x)
+
+
+def finish(folded: Array, ndim: int) -> Array:
+    """Ends a fold's fusion, and merges the two axes into which interleaved parts split the last."""
+    folded = lax.optimization_barrier(folded)
+    return folded if folded.ndim == ndim else lax.collapse(folded, ndim - 1)
+
+
+def pairwise(combine: Callable[[T, T], T], items: Sequence[T]) -> T:
+    """Combines `items`, in order, as a balanced tree: its steps can overlap, and round less."""
+    if len(items) == 1:
+        return items[0]
+    half = len(items) // 2
+    return combine(pairwise(combine, items[:half]), pairwise(combine, items[half:]))

@@ -1,0 +1,95 @@
+"""The smallest or largest element and its position, from one read of the input."""
+
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core import extremes
+from jaxops.core.moments import masked
+from jaxops.xla.reductions import folding
+
+# Keys, and their positions.
+_Candidates: TypeAlias = tuple[Array, Array]
+
+
+def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
+    """Returns the winning keys and their positions with `jax.numpy`, which suits a GPU."""
+    first = axes[0]
+    keys = jnp.moveaxis(extremes.ranked(x, combine), axes, range(first, first + len(axes)))
+    keys = lax.collapse(keys, first, first + len(axes))
+    if extremes.PICKS_LARGEST[combine]:
+        return keys.max(first), keys.argmax(first)
+    return keys.min(first), keys.argmin(first)
+
+
+def by_folding(
+    x: Array, where: Array | None, combine: str, axes: tuple[int, ...], propagate_nan: bool
+) -> _Candidates:
+    """Returns the winning keys and their positions, -1 where there is none, keeping the axes."""
+    key_dtype = _key_dtype(extremes.ranked(jnp.zeros((), x.dtype), combine).dtype)
+    position_dtype = jnp.dtype(f"int{8 * key_dtype.itemsize}")
+    nowhere = jnp.iinfo(position_dtype).max
+
+    def read(part: folding.Part) -> _Candidates:
+        elements = part.take(x)
+        mask = extremes.taking_part(elements, part.take_mask(where), propagate_nan)
+        keys = extremes.ranked(elements, combine)
+        keys = masked(keys, mask, extremes.identity(combine, keys.dtype)).astype(key_dtype)
+        return keys, masked(jnp.asarray(part.start, position_dtype), mask, nowhere)
+
+    def unpack(packed: Array) -> _Candidates:
+        keys = lax.bitcast_convert_type(packed.real, key_dtype)
+        return keys, lax.bitcast_convert_type(packed.imag, position_dtype)
+
+    # The first fold tracks only which part won, and adds the position within the part after.
+    axis = folding.longest(x.shape, axes)
+    parts = folding.cut(x, axis)
+    in_order = where is None and propagate_nan
+    keys, starts = _winner(combine, [read(part) for part in parts], in_order)
+    positions = jnp.zeros((), position_dtype)
+    for a in axes:
+        if a == axis:
+            positions = positions * x.shape[a] + starts + parts[0].steps
+        else:
+            positions = positions * x.shape[a] + lax.broadcasted_iota(position_dtype, keys.shape, a)
+    if not in_order:
+        positions = jnp.where(starts == nowhere, nowhere, positions)
+    packed = _pack(keys, positions, x.ndim)
+
+    while packed.shape[axis := folding.longest(packed.shape, axes)] > 1:
+        candidates = [unpack(part.take(packed)) for part in folding.cut(packed, axis)]
+        packed = _pack(*_winner(combine, candidates, in_order=False), x.ndim)
+    keys, positions = unpack(packed)
+    return keys, jnp.where(positions == nowhere, -1, positions)
+
+
+def holds(combine: str, a: Array, b: Array) -> Array:
+    """Tells where `a` wins against `b` or ties with it."""
+    return ((a >= b) if extremes.PICKS_LARGEST[combine] else (a <= b)) | jnp.isnan(a)
+
+
+def _winner(combine: str, candidates: list[_Candidates], in_order: bool) -> _Candidates:
+    """Picks elementwise. `in_order` promises that an earlier candidate has the lower position."""
+
+    def better(left: _Candidates, right: _Candidates) -> _Candidates:
+        (a, i), (b, j) = left, right
+        keep = holds(combine, a, b)
+        if not in_order:
+            keep &= ~holds(combine, b, a) | (i < j)
+        return jnp.where(keep, a, b), jnp.where(keep, i, j)
+
+    return folding.pairwise(better, candidates)
+
+
+def _pack(keys: Array, positions: Array, ndim: int) -> Array:
+    """Stores the bits of both as one complex array, since a fusion has only one output."""
+    carrier = f"float{8 * keys.dtype.itemsize}"
+    halves = (lax.bitcast_convert_type(a, carrier) for a in jnp.broadcast_arrays(keys, positions))
+    return folding.finish(lax.complex(*halves), ndim)
+
+
+def _key_dtype(dtype: Any) -> Any:
+    if dtype.itemsize >= 4:
+        return dtype
+    return jnp.dtype(jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32)

@@ -1,0 +1,74 @@
+"""The properties of the compiled programs on which their speed rests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.xla.reductions import folding
+from tests.support import assert_close
+
+
+def scratch_share(function, *shapes, dtype=jnp.float32):
+    """Returns a program's temporary memory as a share of its first argument's."""
+    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    memory = jax.jit(function).lower(*arguments).compile().memory_analysis()
+    return memory.temp_size_in_bytes / (np.prod(shapes[0]) * np.dtype(dtype).itemsize)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "axis"),
+    [
+        ("max_with_index", (4096, 4096), 0),
+        ("max_with_index", (5000, 3001), 1),
+        ("argmax", (64, 50257), 1),
+        ("argmin", (7, 3001, 613), 1),
+        ("vector_norm", (4096, 4096), 0),
+    ],
+)
+def test_a_reduction_never_copies_its_input(op, shape, axis):
+    assert scratch_share(lambda x: getattr(jaxops, op)(x, axis=axis), shape) < 0.25
+
+
+def test_layer_norm_gradient_has_no_large_intermediate():
+    def gradients(x, dy, scale, bias):
+        return jax.vjp(jaxops.layer_norm, x, scale, bias)[1](dy)
+
+    assert scratch_share(gradients, (8192, 1024), (8192, 1024), (1024,), (1024,)) < 0.25
+
+
+@pytest.mark.parametrize("n", [2, 16, 17, 24, 32, 100, 511, 512, 513, 1000, 1031, 4099, 32768])
+def test_parts_hold_each_element_once_and_know_its_position(n):
+    @jax.jit
+    def cut(x):
+        parts = folding.cut(x, 0)
+        fresh = [True if part.fresh is None else part.fresh for part in parts]
+        return [(p.take(x), p.start + p.steps, f) for p, f in zip(parts, fresh, strict=True)]
+
+    parts = jax.device_get(cut(jnp.arange(n)))
+    assert all((elements == positions).all() for elements, positions, _ in parts)
+    assert (np.diff([elements for elements, _, _ in parts], axis=0) > 0).all()
+    fresh = [elements[np.broadcast_to(flags, elements.shape)] for elements, _, flags in parts]
+    assert sorted(np.concatenate(fresh).tolist()) == list(range(n))
+
+
+def test_code_for_other_devices_agrees_with_the_code_for_the_cpu(rng, monkeypatch):
+    x = rng.integers(-9, 9, (19, 3, 83)).astype(np.float32)
+
+    def ops(x):
+        def smooth(x):
+            names = ("softmax", "logsumexp", "layer_norm", "rms_norm", "vector_norm")
+            return [getattr(jaxops, name)(x, axis=(0, 2)) for name in names]
+
+        values, pull = jax.vjp(smooth, x)
+        return values, pull([y + 1 for y in values]), jaxops.min_with_index(x, axis=(0, 2))
+
+    expected = jax.jit(ops)(x)
+    run = jaxops.core.dispatch._Call._pass
+    monkeypatch.setattr(
+        jaxops.core.dispatch._Call, "_pass", lambda call, which, *_: run(call, which, False, False)
+    )
+    jax.clear_caches()
+    assert_close(jax.jit(ops)(x), expected)
+    jax.clear_caches()

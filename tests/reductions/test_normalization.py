@@ -1,0 +1,135 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxops
+from tests.support import assert_close
+
+each_implementation = pytest.mark.parametrize("implementation", ["xla", "reference"])
+
+
+def layer_norm(x, scale=1, bias=0, axis=-1, epsilon=1e-5):
+    """The textbook formula, for NumPy or JAX arrays."""
+    mean, variance = x.mean(axis, keepdims=True), x.var(axis, keepdims=True)
+    y = (x - mean) / (variance + epsilon) ** 0.5 * scale + bias
+    return y, mean.squeeze(axis), variance.squeeze(axis)
+
+
+def rms_norm(x, scale=1, axis=-1, epsilon=1e-6):
+    return x / ((x * x).mean(axis, keepdims=True) + epsilon) ** 0.5 * scale
+
+
+@each_implementation
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((5, 1031), (1,), "float32"),
+        ((9, 3, 11), (0, 2), "float32"),
+        ((33, 5), (0,), "float64"),
+        ((3, 300), (1,), "float16"),
+        ((3, 300), (1,), "bfloat16"),
+    ],
+)
+@pytest.mark.usefixtures("x64")
+def test_values_types_and_gradients(rng, shape, axis, dtype, implementation):
+    spread_out = [n if a in axis else 1 for a, n in enumerate(shape)]
+    x = (3 + rng.standard_normal(shape)).astype(dtype)
+    scale, bias = rng.standard_normal((2, *(shape[a] for a in axis))).astype(dtype)
+
+    def ours(x, scale, bias):
+        options = {"axis": axis, "implementation": implementation}
+        normalized = jaxops.layer_norm(x, scale, bias, return_stats=True, **options)
+        return *normalized, jaxops.rms_norm(x, scale, **options)
+
+    def oracle(x, scale, bias):
+        scale, bias = scale.reshape(spread_out), bias.reshape(spread_out)
+        return *layer_norm(x, scale, bias, axis), rms_norm(x, scale, axis)
+
+    def with_gradients(f, *arguments):
+        outputs, pull = jax.vjp(f, *arguments)
+        return outputs, pull(tuple(y + 1 for y in outputs))
+
+    run = jax.jit(with_gradients, static_argnums=0)
+    actual, wide = run(ours, x, scale, bias), jnp.promote_types(dtype, "float32")
+    assert [y.dtype for y in jax.tree.leaves(actual)] == [dtype, wide, wide] + [dtype] * 4
+    assert_close(actual, run(oracle, *(a.astype(float) for a in (x, scale, bias))), dtype)
+
+
+@each_implementation
+@pytest.mark.parametrize("epsilon", [1e-5, 0.0])
+def test_whole_range_of_sizes_and_offsets(rng, epsilon, implementation):
+    noise = rng.choice([-1.5, -1.0, 1.25, 1.75], 40)
+    sizes = 2.0 ** np.array([-124, -100, -64, -20, 0, 63, 64, 100, 127])
+    x = np.float32([*np.outer(sizes, noise), 1e4 + noise, 1e7 + 4 * noise, 1e30 + 1e24 * noise])
+    options = {"epsilon": epsilon, "implementation": implementation}
+    y, mean, variance = jaxops.layer_norm(x, return_stats=True, **options)
+    expected = layer_norm(x.astype(float), epsilon=epsilon)
+    assert_allclose(y, expected[0], rtol=2e-5)
+    assert_allclose(mean[1:], expected[1][1:], rtol=2e-5)
+    assert_allclose(variance[3:6], expected[2][3:6], rtol=2e-5)
+    assert_allclose(jaxops.rms_norm(x, **options), rms_norm(x.astype(float), epsilon=epsilon), 2e-5)
+
+    x, dy = x[1:8], rng.standard_normal(40, np.float32)
+    for ours, oracle in [
+        (jaxops.layer_norm, lambda x: layer_norm(x, epsilon=epsilon)[0]),
+        (jaxops.rms_norm, lambda x: rms_norm(x, epsilon=epsilon)),
+    ]:
+        actual = jax.jit(jax.grad(lambda x, f=ours: (f(x, **options) * dy).sum()))(x)
+        with jax.enable_x64(True):
+            expected = jax.jit(jax.grad(lambda x, f=oracle: (f(x) * dy).sum()))(x.astype(float))
+        assert_close(list(np.asarray(actual)), list(np.asarray(expected)))
+
+
+@each_implementation
+def test_constant_slices_give_the_bias(implementation):
+    x = jnp.outer(jnp.array([0, 0.1, 1e30, -3e38]), jnp.ones(7))
+    y, pull = jax.vjp(lambda x: jaxops.layer_norm(x, None, 2.0, implementation=implementation), x)
+    assert (y == 2).all()
+    dy = np.arange(7.0)
+    assert_close(pull(jnp.tile(dy, (4, 1)))[0], np.tile(dy - 3, (4, 1)) / 1e-5**0.5)
+
+
+@each_implementation
+def test_half_precision_with_a_large_value(implementation):
+    x = np.array([1760, 1, -2, 3], np.float16)
+    wide = x.astype(float)
+    assert_close(jaxops.layer_norm(x, implementation=implementation), layer_norm(wide)[0])
+    assert_close(jaxops.rms_norm(x, implementation=implementation), rms_norm(wide))
+
+
+def test_nan_stays_in_its_own_slice():
+    for op in (jaxops.layer_norm, jaxops.rms_norm):
+        y = op(jnp.array([[1, jnp.nan], [-1, 1]]))
+        assert_close(y, np.array([[np.nan, np.nan], [-1, 1]]))
+
+
+def test_gradient_of_the_statistics_alone():
+    x = jnp.array([1.0, 2.0, 6.0])
+    gradients = jax.jacrev(lambda x: jaxops.layer_norm(x, return_stats=True)[1:])(x)
+    assert_close(gradients, (np.full(3, 1 / 3), np.array([-4, -2, 6]) / 3))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+def test_empty_arrays(shape):
+    total = lambda x, scale: jaxops.layer_norm(x, scale).sum()  # noqa: E731
+    dx, d_scale = jax.grad(total, (0, 1))(jnp.ones(shape), jnp.ones(shape[1]))
+    assert (dx.shape, d_scale.tolist()) == (shape, [0] * shape[1])
+
+
+def test_result_has_the_type_of_x_whatever_the_parameters():
+    assert jaxops.layer_norm(jnp.ones(3, jnp.bfloat16), jnp.ones(3), 1).dtype == jnp.bfloat16
+    assert jaxops.rms_norm(jnp.arange(3)).dtype == jnp.float32
+
+
+def test_bad_arguments_are_named():
+    x = jnp.ones((2, 3))
+    with pytest.raises(ValueError, match="scale must broadcast"):
+        jaxops.layer_norm(x, jnp.ones(2))
+    with pytest.raises(ValueError, match="epsilon must be finite and at least 0"):
+        jaxops.rms_norm(x, epsilon=-1)
+    with pytest.raises(TypeError, match="epsilon must be a Python number"):
+        jax.jit(lambda epsilon: jaxops.rms_norm(x, epsilon=epsilon))(1e-5)
+    with pytest.raises(TypeError, match="bias must be real"):
+        jaxops.layer_norm(x, None, 1j)

@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxops
+from tests.support import assert_close
+
+pytestmark = pytest.mark.parametrize("implementation", ["xla", "reference"])
+KINDS = ("softmax", "log_softmax", "logsumexp")
+
+
+def all_kinds(x, **options):
+    return [getattr(jaxops, kind)(x, **options) for kind in KINDS]
+
+
+def oracle(x, axis, where=True):
+    x = np.where(where, x.astype(float), -np.inf)
+    total = np.logaddexp.reduce(x, axis, keepdims=True)
+    return [np.exp(x - total), x - total, total.squeeze(axis)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((5, 1031), 1, "float32"),
+        ((9, 3, 11), (0, 2), "float32"),
+        ((33, 5), 0, "float64"),
+        ((3, 300), 1, "float16"),
+        ((3, 300), 1, "bfloat16"),
+    ],
+)
+@pytest.mark.usefixtures("x64")
+def test_values_and_types(rng, shape, axis, dtype, implementation):
+    x = (200 + 3 * rng.standard_normal(shape)).astype(dtype)
+    actual = all_kinds(x, axis=axis, implementation=implementation)
+    assert [y.dtype for y in actual] == [dtype, dtype, jnp.promote_types(dtype, "float32")]
+    assert_close(actual, oracle(x, axis))
+
+
+def test_masked_elements_affect_neither_values_nor_gradients(rng, implementation):
+    x, where = rng.standard_normal((4, 37), np.float32), rng.random(37) < 0.6
+
+    @jax.jit
+    def run(x, padding):
+        ops = lambda x: all_kinds(x, axis=1, where=where, implementation=implementation)  # noqa: E731
+        values, pull = jax.vjp(ops, jnp.where(where, x, padding))
+        cotangent = jnp.where(where, x, padding)
+        return values, pull([cotangent, cotangent, x[:, 0]])[0]
+
+    values, gradient = run(x, np.nan)
+    assert_close(values, oracle(x, 1, where))
+    assert_array_equal(gradient, np.where(where, run(x, 1.0)[1], 0))
+
+
+# The larger size is one that XLA fuses whole.
+@pytest.mark.parametrize("shape", [(2, 3), (1024, 2048)])
+def test_slices_with_nothing_in_them(shape, implementation):
+    x = jnp.full(shape, -jnp.inf)
+    for kind, value in zip(KINDS, (0, -np.inf, -np.inf), strict=True):
+        op = getattr(jaxops, kind)
+        y, pull = jax.vjp(lambda x, op=op: op(x, axis=1, implementation=implementation), x)
+        assert (np.asarray(y) == value).all()
+        assert not np.any(pull(jnp.full_like(y, 100))[0])
+
+
+def test_axes_of_size_zero(implementation):
+    y, log_y, total = all_kinds(jnp.ones((2, 0)), axis=1, implementation=implementation)
+    assert (y.shape, log_y.shape, total.tolist()) == ((2, 0), (2, 0), [-np.inf] * 2)
+
+
+def test_nan_and_infinity(implementation):
+    lowest = jnp.finfo(jnp.float32).min
+    x = jnp.array([[1, jnp.nan], [1, jnp.inf], [jnp.nan, jnp.inf], [lowest, -jnp.inf]])
+    y, _, total = all_kinds(x, axis=1, implementation=implementation)
+    assert_array_equal(total, [np.nan, np.inf, np.nan, lowest])
+    assert_array_equal(y, [[np.nan] * 2] * 3 + [[1, 0]])
+
+
+def test_half_precision_softmax_of_a_long_row_sums_to_one(implementation):
+    y = jaxops.softmax(jnp.zeros(70000, jnp.float16), implementation=implementation)
+    assert_allclose(np.asarray(y, float).sum(), 1, rtol=5e-3)
+
+
+def test_gradient_of_a_large_logsumexp_is_exact(implementation):
+    total = lambda x: jaxops.logsumexp(x, implementation=implementation)  # noqa: E731
+    assert_allclose(jax.grad(total)(jnp.full(3, 1e8)), 1 / 3, rtol=1e-6)
+
+
+def test_integers_become_floating_point(implementation):
+    y = jaxops.logsumexp(jnp.array([[0, 0]]), keepdims=True, implementation=implementation)
+    assert_close(y, np.log([[2]]))
