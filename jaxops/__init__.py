@@ -1,1 +1,70 @@
-"""Fast, exact operators for JAX."""
+"""Fast, exact operators for JAX: attention, reductions, normalization, recurrent layers, CRFs."""
+
+from jaxops import array_api, enums, flax, ports
+from jaxops.core.device import interpret_kernels
+from jaxops.core.explain import explain
+from jaxops.core.preference import use_implementation
+from jaxops.enums import to_kernel_type
+from jaxops.lookup import get_kernel, list_kernels
+from jaxops.ops.attention import dot_product_attention
+from jaxops.ops.cache import update_cache
+from jaxops.ops.crf import crf_decode, crf_log_likelihood, crf_marginals
+from jaxops.ops.multi_head_attention import multi_head_attention
+from jaxops.ops.multi_head_attention_weights import MultiHeadAttnWeights
+from jaxops.ops.normalization import layer_norm, rms_norm
+from jaxops.ops.recurrent.layers import gru, lstm
+from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights
+from jaxops.ops.reductions.extremes import argmax, argmin, max, max_with_index, min, min_with_index
+from jaxops.ops.reductions.reduce_tensor import reduce_tensor
+from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
+from jaxops.ops.ring_attention import ring_attention
+from jaxops.ops.rope import rope
+from jaxops.ops.softmax import log_softmax, logsumexp, softmax
+from jaxops.ports.kaldi import plus_eq
+from jaxops.ports.mxnet import div_sqrt_dim
+
+__all__ = [
+    "GRUWeights",
+    "LSTMWeights",
+    "MultiHeadAttnWeights",
+    "argmax",
+    "argmin",
+    "array_api",
+    "crf_decode",
+    "crf_log_likelihood",
+    "crf_marginals",
+    "div_sqrt_dim",
+    "dot_product_attention",
+    "enums",
+    "explain",
+    "flax",
+    "get_kernel",
+    "gru",
+    "interpret_kernels",
+    "layer_norm",
+    "list_kernels",
+    "log_softmax",
+    "logsumexp",
+    "lstm",
+    "max",
+    "max_with_index",
+    "mean",
+    "min",
+    "min_with_index",
+    "multi_head_attention",
+    "plus_eq",
+    "ports",
+    "prod",
+    "reduce_tensor",
+    "ring_attention",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "std",
+    "sum",
+    "to_kernel_type",
+    "update_cache",
+    "use_implementation",
+    "var",
+    "vector_norm",
+]

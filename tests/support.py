@@ -9,6 +9,11 @@ import numpy as np
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
+def quick_jit(function):
+    """Jits without optimizing the machine code, which takes longer than a small test runs."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def as_float64(x):
     x = np.asarray(x)
     return x if x.dtype.kind == "c" else x.astype(np.float64)
@@ -44,7 +49,7 @@ def _grad(f, xs):
 
 
 def _directions(xs):
-    return jax.tree.map(jnp.cos, tuple(xs))
+    return jax.tree.map(lambda x: jnp.cos(jnp.where(jnp.isinf(x), 0, x)), tuple(xs))
 
 
 def _stacked(x):
@@ -90,10 +95,10 @@ TRANSFORMATIONS = {
 def check_transformation(name, function, oracle, *arguments):
     """Checks a transformation of `function` against the same one of `oracle`, run in float64."""
     transform = TRANSFORMATIONS[name]
-    actual = jax.jit(lambda *xs: transform(function, *xs))(*arguments)
+    actual = quick_jit(lambda *xs: transform(function, *xs))(*arguments)
     chex.assert_tree_all_finite(jax.tree.map(lambda y: jnp.where(y == -jnp.inf, 0, y), actual))
     with jax.enable_x64(True):
         wide = jax.tree.map(as_float64, arguments)
-        expected = jax.jit(lambda *xs: transform(oracle, *xs))(*wide)
+        expected = quick_jit(lambda *xs: transform(oracle, *xs))(*wide)
     narrowest = max(jax.tree.leaves(arguments), key=lambda x: jnp.finfo(x.dtype).eps)
     assert_close(actual, expected, narrowest.dtype)

@@ -2,11 +2,16 @@
 
 import contextvars
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from jaxops.core.device import default_device
+from jaxops.enums import DeviceType
+
+_DEVICE_TYPES = {"cpu": DeviceType.CPU_DEVICE, "gpu": DeviceType.CUDA_DEVICE}
 
 # Holds a new number for each `explain`, so that no cached trace hides a call from it.
 _explanation_id = jax.make_user_context(None)
@@ -14,11 +19,15 @@ _ids = itertools.count(1)
 
 
 class Choice(NamedTuple):
-    """One call: the op, the implementation chosen, and why each earlier one was passed over."""
+    """One call: the op, the implementation chosen, and why each earlier one was passed over.
+
+    `device` is where that implementation runs, or None if that is neither a CPU nor a GPU.
+    """
 
     op: str
     implementation: str
     passed_over: Mapping[str, str]
+    device: DeviceType | None
 
 
 class Explanation(tuple[Choice, ...]):
@@ -28,11 +37,16 @@ class Explanation(tuple[Choice, ...]):
         if not self:
             return "no jaxops call with a choice of implementation"
         rows = [("op", "implementation", "passed over")]
-        for op, implementation, passed_over in self:
+        for op, implementation, passed_over, _ in self:
             reasons = [f"{name}: {reason}" for name, reason in passed_over.items()] or [""]
             rows += [(op, implementation, reasons[0])] + [("", "", r) for r in reasons[1:]]
-        op_width, name_width = (max(len(row[i]) for row in rows) for i in (0, 1))
-        return "\n".join(f"{a:{op_width}}  {b:{name_width}}  {c}".rstrip() for a, b, c in rows)
+        return format_table(rows)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Lines up the columns of `rows`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 _choices: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar(
@@ -49,7 +63,8 @@ def record(op: str, implementation: str, passed_over: Mapping[str, str]) -> None
     """Reports a choice to the enclosing `explain`, if there is one."""
     choices = _choices.get()
     if choices is not None:
-        choices.append(Choice(op, implementation, dict(passed_over)))
+        platform = "gpu" if implementation == "pallas" else default_device().platform
+        choices.append(Choice(op, implementation, dict(passed_over), _DEVICE_TYPES.get(platform)))
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -59,8 +74,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     as it is, so flags and sizes stay static.
 
     Returns:
-        A tuple with an entry for each call, with the fields `op`, `implementation` and
-        `passed_over`. It prints as a table.
+        A tuple with an entry for each call, with the fields `op`, `implementation`,
+        `passed_over` and `device`. It prints as a table.
 
     Example:
         >>> x = jnp.ones((4, 2, 8))

@@ -89,8 +89,10 @@ def _lower(
     on_cpu: bool,
     partition: bool,
 ) -> Any:
-    if for_cpu != on_cpu and not jaxpr.effects:
-        jaxpr = _trace(call, jaxpr.in_avals, for_cpu, partition)
+    # A partitioning rule is a Python callback, which an exported program cannot hold.
+    wanted = (for_cpu, partition and not ctx.module_context.lowering_parameters.for_export)
+    if wanted != (on_cpu, partition) and not jaxpr.effects:
+        jaxpr = _trace(call, jaxpr.in_avals, *wanted)
     inner = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
     results = mlir.lower_fun(jaxpr_as_fun(jaxpr))(inner, *values)
     if inner.tokens_out is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxops
 from tests.attention import oracle
-from tests.support import assert_close
+from tests.support import assert_close, quick_jit
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 
@@ -150,7 +150,7 @@ def check_case(case, implementation, without_gradient=()):
 
     with jax.enable_x64(True):
         wide = [x.astype(np.float64) for x in clean]
-        expected = jax.jit(lambda *a: with_gradients(case.oracle, *a))(wide, (d_out, d_lse))
+        expected = quick_jit(lambda *a: with_gradients(case.oracle, *a))(wide, (d_out, d_lse))
     ours = case.ours(implementation)
     # A call that is not differentiated may take another path, so it is checked too.
     plain, (results, gradients) = jax.jit(lambda xs, cs: (ours(*xs), with_gradients(ours, xs, cs)))(

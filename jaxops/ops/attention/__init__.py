@@ -1,6 +1,6 @@
 """Scaled dot-product attention."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,16 +8,10 @@ from jax.typing import ArrayLike
 from jaxops.core.arguments import as_floating
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation, check_implementation
-from jaxops.core.tracing import compiled
-from jaxops.ops.attention.canonical import attend, make_operands
-from jaxops.ops.attention.validation import Arrays, Options, read_arguments, read_sizes
+from jaxops.ops.attention.canonical import AttentionResult, attention
+from jaxops.ops.attention.validation import read_arguments, read_sizes
 
-
-class AttentionResult(NamedTuple):
-    """Attention's output `[..., T, N, Hv]`, and each query's log-sum-exp `[..., T, N]`."""
-
-    output: Array
-    residual: Array
+__all__ = ["AttentionResult", "dot_product_attention"]
 
 
 @accepts_foreign
@@ -116,21 +110,6 @@ def dot_product_attention(
         dropout_key=dropout_key,
         heads_first=heads_first,
     )
-    return _attention(
+    return attention(
         arrays, options=options, residual=bool(return_residual), implementation=implementation
     )
-
-
-@compiled
-def _attention(
-    arrays: Arrays, *, options: Options, residual: bool, implementation: Implementation | None
-) -> Array | AttentionResult:
-    out, lse = attend(
-        make_operands(arrays, options),
-        options,
-        limited=any(limit is not None for limit in arrays.limits[1:]),
-        return_residual=residual,
-        implementation=implementation,
-    )
-    out = out.astype(arrays.query.dtype)
-    return AttentionResult(out, lse) if residual else out

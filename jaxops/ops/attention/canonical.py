@@ -11,10 +11,18 @@ from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.dispatch import Kernel, Op, run
 from jaxops.core.preference import Implementation
 from jaxops.core.sharding import Signature
+from jaxops.core.tracing import compiled
 from jaxops.ops.attention.key_range import Limits, key_range
 from jaxops.ops.attention.validation import Arrays, Options
 from jaxops.reference import attention as reference
 from jaxops.xla import attention as xla
+
+
+class AttentionResult(NamedTuple):
+    """Attention's output `[..., T, N, Hv]`, and each query's log-sum-exp `[..., T, N]`."""
+
+    output: Array
+    residual: Array
 
 
 class Operands(NamedTuple):
@@ -50,16 +58,32 @@ _ATTENTION = Op(
 )
 
 
+@compiled
+def attention(
+    arrays: Arrays, *, options: Options, residual: bool, implementation: Implementation | None
+) -> Array | AttentionResult:
+    """Runs a call whose arguments are checked."""
+    out, lse = attend(
+        make_operands(arrays, options),
+        options,
+        arrays.limits,
+        return_residual=residual,
+        implementation=implementation,
+    )
+    out = out.astype(arrays.query.dtype)
+    return AttentionResult(out, lse) if residual else out
+
+
 def make_operands(arrays: Arrays, options: Options) -> Operands:
     """Brings checked arguments to full rank, and reduces the limits to a range of keys."""
-    batch, num_queries, num_keys, num_heads = options.sizes
+    batch = options.sizes.batch
 
     def full_rank(x: Any, rank: int) -> Any:
         return None if x is None else jnp.expand_dims(x, range(len(batch) + rank - x.ndim))
 
     per_row = (None if x is None else x[..., None] for x in arrays.limits[:3])
     limits = Limits(*(full_rank(x, 1) for x in (*per_row, *arrays.limits[3:])))
-    start, end = key_range(limits, options.window, len(batch), num_queries, num_keys)
+    start, end = key_range(limits, options.window, options.sizes)
 
     query, key, value = (full_rank(x, 3) for x in arrays[:3])
     if arrays.scale is not None:
@@ -68,7 +92,8 @@ def make_operands(arrays: Arrays, options: Options) -> Operands:
     sinks = None if arrays.sinks is None else arrays.sinks.astype(dtype)
     seeds = None
     if arrays.dropout_key is not None:
-        seeds = dropout.draw_seeds(arrays.dropout_key, (*batch, num_heads))
+        heads = () if options.shared_dropout else (*batch, options.sizes.heads)
+        seeds = full_rank(dropout.draw_seeds(arrays.dropout_key, heads), 2)
     query = jnp.broadcast_to(query, batch + query.shape[-3:])
     bias, mask = full_rank(arrays.bias, 3), full_rank(arrays.mask, 3)
     return Operands(query, key, value, start, end, bias, mask, full_rank(sinks, 1), seeds)
@@ -83,27 +108,14 @@ def _scaled(query: Array, scale: Array) -> Array:
 def attend(
     operands: Operands,
     options: Options,
+    limits: Limits,
     *,
-    limited: bool,
     return_residual: bool,
     implementation: Implementation | None,
 ) -> tuple[Array, Array]:
-    """Returns the output, and the log-sum-exp if `return_residual`, else a placeholder.
-
-    `limited` tells that more than the window and a static offset went into the range of keys.
-    """
+    """Returns the output, and the log-sum-exp if `return_residual`, else a placeholder."""
     if not all(math.prod(x.shape) for x in operands[:3]):
         implementation = "reference"  # No kernel need cope with an empty axis.
-    before, after = options.window
-    band, num_queries, num_keys = None, options.sizes.queries, options.sizes.keys
-    padded = limited or operands.bias is not None or operands.mask is not None
-    if not limited and options.offset is not None:
-        # Query t sees exactly the keys from t + band[0] up to, but not including, t + band[1].
-        low = -num_queries if before is None else options.offset - before
-        high = num_keys if after is None else options.offset + after + 1
-        band = (low, high)
-        padded |= low > 0 or high < 1 or num_queries + low > num_keys
-        padded |= num_queries - 1 + high < num_keys
     out, lse = run(
         _ATTENTION,
         "dot_product_attention",
@@ -114,8 +126,30 @@ def attend(
         dropout_rate=options.dropout_rate,
         heads_first=options.heads_first,
         return_residual=return_residual,
-        padded=padded or band is None,
-        band=band,
-        reach=num_keys if before is None or after is None else before + after + 1,
+        **_hints(operands, options, limits),
     )
     return out, lse
+
+
+def _hints(operands: Operands, options: Options, limits: Limits) -> dict[str, Any]:
+    """Returns what is known of the ranges without reading them. `xla.Problem` defines each."""
+    before, after = options.window
+    num_queries, num_keys = options.sizes.queries, options.sizes.keys
+    band, padded = None, True
+    if options.offset is not None and all(limit is None for limit in limits[1:]):
+        low = -num_queries if before is None else options.offset - before
+        high = num_keys if after is None else options.offset + after + 1
+        band = (low, high)
+        unseen_keys = low > 0 or num_queries - 1 + high < num_keys
+        blind_queries = high < 1 or num_queries - 1 + low >= num_keys
+        padded = (
+            unseen_keys or blind_queries or operands.bias is not None or operands.mask is not None
+        )
+    per_query = (limits.key_start, limits.key_end, limits.segment_ids)
+    return {
+        "padded": padded,
+        "band": band,
+        "reach": num_keys if before is None or after is None else before + after + 1,
+        "sloped": options.window != (None, None)
+        or any(x is not None and x.shape[-1:] > (1,) for x in per_query),
+    }

@@ -1,5 +1,6 @@
 """Reduces causality, windows, lengths, offsets and segments to one range of keys per query."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,28 @@ FARTHEST = 2**29
 Window = tuple[int | None, int | None]
 
 
+class Sizes(NamedTuple):
+    """The sizes of one call: the broadcast batch shape, T, S and N.
+
+    Where the time axis is sharded over the mesh axis `ring`, T is one shard's and S is global.
+    """
+
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    heads: int
+    ring: Hashable | None = None
+
+    @property
+    def all_queries(self) -> int:
+        """The number of queries on all shards."""
+        return self.queries * (1 if self.ring is None else lax.axis_size(self.ring))
+
+    def first_query(self) -> Array | int:
+        """Returns the global index of this shard's first query."""
+        return 0 if self.ring is None else lax.axis_index(self.ring) * self.queries
+
+
 class Limits(NamedTuple):
     """The arrays that limit what a query sees, each `[..., T]` with any axis 1, or None."""
 
@@ -25,11 +48,11 @@ class Limits(NamedTuple):
     segment_ids: Any = None
 
 
-def key_range(
-    limits: Limits, window: Window, batch_rank: int, num_queries: int, num_keys: int
-) -> tuple[Array, Array]:
+def key_range(limits: Limits, window: Window, sizes: Sizes) -> tuple[Array, Array]:
     """Returns int32 `start, end`, `[..., T]`. Both are 0 for a query that sees nothing."""
-    index = jnp.arange(num_queries, dtype=jnp.int32).reshape((1,) * batch_rank + (num_queries,))
+    num_keys = sizes.keys
+    index = jnp.arange(sizes.queries, dtype=jnp.int32) + sizes.first_query()
+    index = jnp.expand_dims(index, range(len(sizes.batch)))
     start, end = jnp.zeros_like(index), jnp.full_like(index, num_keys)
 
     position = index
@@ -47,12 +70,17 @@ def key_range(
         if bound is not None:
             end = jnp.minimum(end, clamp_positions(bound, 0, num_keys))
     if limits.segment_ids is not None:
-        first, last = _runs(limits.segment_ids)
+        ids = limits.segment_ids
+        if sizes.ring is not None:
+            ids = lax.all_gather(ids, sizes.ring, axis=ids.ndim - 1, tiled=True)
+        first, last = (
+            lax.dynamic_slice_in_dim(x, sizes.first_query(), sizes.queries, -1) for x in _runs(ids)
+        )
         start, end = jnp.maximum(start, first), jnp.minimum(end, last)
 
     live = start < end
     if limits.query_length is not None:
-        live &= index < clamp_positions(limits.query_length, 0, num_queries)
+        live &= index < clamp_positions(limits.query_length, 0, sizes.all_queries)
     return jnp.where(live, start, 0), jnp.where(live, end, 0)
 
 

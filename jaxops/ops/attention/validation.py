@@ -10,16 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxops.core import arguments
-from jaxops.ops.attention.key_range import FARTHEST, Limits, Window
-
-
-class Sizes(NamedTuple):
-    """The sizes of one call: the broadcast batch shape, T, S and N."""
-
-    batch: tuple[int, ...]
-    queries: int
-    keys: int
-    heads: int
+from jaxops.ops.attention.key_range import FARTHEST, Limits, Sizes, Window
 
 
 class Arrays(NamedTuple):
@@ -46,6 +37,7 @@ class Options(NamedTuple):
     heads_first: bool
     window: Window
     offset: int | None  # The queries' offset, where it is known without reading an array.
+    shared_dropout: bool = False  # One dropout mask for all sequences and heads, as in Flax.
 
 
 def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Sizes:
@@ -117,7 +109,7 @@ def read_arguments(
     offset = _static_offset(query_offset, window, sizes)
     limits = Limits(
         _read_per_row(query_offset, "query_offset", sizes),
-        _read_per_row(query_seq_lengths, "query_seq_lengths", sizes, low=0, high=sizes.queries),
+        _read_per_row(query_seq_lengths, "query_seq_lengths", sizes, low=0, high=sizes.all_queries),
         _read_per_row(
             key_value_seq_lengths, "key_value_seq_lengths", sizes, low=0, high=sizes.keys
         ),
@@ -160,13 +152,13 @@ def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
     if offset is not None:
         # Only the two offsets that shapes alone give are static. Were every concrete one, an
         # eager decoding loop would compile at each step.
-        usual = (0, sizes.keys - sizes.queries)
+        usual = (0, sizes.keys - sizes.all_queries)
         return offset if isinstance(offset, int) and offset in usual and sizes.queries > 1 else None
-    if window != (None, None) and sizes.queries != sizes.keys:
+    if window != (None, None) and sizes.all_queries != sizes.keys:
         raise ValueError(
-            f"is_causal or local_window_size with {sizes.queries} queries and {sizes.keys} keys "
+            f"is_causal or local_window_size with {sizes.all_queries} queries and {sizes.keys} keys "
             "needs query_offset, the key position of the first query: pass query_offset=0 to align "
-            f"the starts (as jax.nn does), or query_offset={sizes.keys - sizes.queries} (S - T) to "
+            f"the starts (as jax.nn does), or query_offset={sizes.keys - sizes.all_queries} (S - T) to "
             "align the ends, as in decoding"
         )
     return 0
@@ -209,10 +201,10 @@ def _read_segment_ids(ids: Any, sizes: Sizes) -> Array | None:
     ids = arguments.as_array(ids, "segment_ids")
     if jnp.issubdtype(ids.dtype, jnp.inexact):
         raise TypeError(f"segment_ids must be integers, got {ids.dtype}; use astype(jnp.int32)")
-    if sizes.queries != sizes.keys or ids.shape[-1:] != (sizes.queries,):
+    if sizes.all_queries != sizes.keys or ids.shape[-1:] != (sizes.queries,):
         raise ValueError(
             f"segment_ids needs shape [..., T] and as many queries as keys, got {ids.shape} with "
-            f"T = {sizes.queries} and S = {sizes.keys}; otherwise use key_start and key_end"
+            f"T = {sizes.all_queries} and S = {sizes.keys}; otherwise use key_start and key_end"
         )
     return _fit(ids, (*sizes.batch, sizes.queries), "segment_ids", "[..., T]")
 

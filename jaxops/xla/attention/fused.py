@@ -13,43 +13,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.xla.attention.plan import FEW_ROWS, Plan, even_tile, fit_block
-from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.tile import (
-    Tile,
+from jaxops.xla.attention.chunk import (
     capped_products,
-    count_tiles,
     load_chunk,
     load_queries,
     only,
-    product,
+    sum_over_keys,
     with_bias,
 )
+from jaxops.xla.attention.plan import FEW_ROWS, Plan, cpu_queries, fit_block
+from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.tile import Tile, count_tiles
 
-# Beyond this many keys, one head's no longer stay in cache from one query to the next.
-_WIDEST = 4096
+# Beyond this many keys, one head's no longer stay in a core's cache from one query to the next.
+_WIDEST = 2048
 # Each width is one more loop to compile.
 _MOST_WIDTHS = 8
 # Bounds the memory where XLA does store the logits, as it does for some sizes and versions.
-_MOST_LOGITS = 2**22
+_MOST_LOGITS = 2**23
 
 
 def make_plan(problem: Problem) -> Plan | None:
     """Returns tiles whose `keys` covers any tile's range, or None if this path does not suit."""
     if problem.return_residual or problem.sinks is not None or problem.dropout_seeds is not None:
         return None
-    side = 1024
-    if problem.has_ranges:
-        side = 128 if problem.reach <= 512 else 256 if problem.reach <= 2048 else 512
-    queries = even_tile(problem.num_queries, max(side // problem.group, 128))
+    queries = cpu_queries(problem)
     keys = min(problem.reach + queries - 1, problem.num_keys)
     if keys > _WIDEST or problem.group * queries < FEW_ROWS:
         return None
-    block = fit_block(problem, keys, _MOST_LOGITS // (problem.group * queries * keys))
-    if keys < problem.num_keys:
-        # The reach holds for one sequence: the windows of two may lie anywhere.
-        alone = [n > 1 for n in problem.key_start.shape[:-1]]
-        block = (*(1 if a else n for a, n in zip(alone, block, strict=False)), block[-1])
+    limit = _MOST_LOGITS // (problem.group * queries * keys)
+    # The reach holds for one sequence: the windows of two may lie anywhere.
+    block = fit_block(problem, keys, limit, one_range=keys < problem.num_keys)
     return Plan(block, queries, keys, on_cpu=True)
 
 
@@ -67,11 +61,11 @@ def forward(problem: Problem, plan: Plan) -> Array:
         return lax.fori_loop(0, len(indices), functools.partial(attend, widths[0], indices), out)
 
     first, end = jax.vmap(lambda i: Tile(problem, plan, i).key_span())(indices)
+    order = jnp.argsort(end - first)
+    bounds = ((end - first)[:, None] <= np.array([0, *widths])).sum(0)
     # A loop for each width, since XLA may copy the whole output into and out of a `switch`.
-    for narrower, width in zip([0, *widths], widths, strict=False):
-        chosen = (narrower < end - first) & (end - first <= width)
-        order = jnp.nonzero(chosen, size=len(indices))[0].astype(jnp.int32)
-        out = lax.fori_loop(0, chosen.sum(), functools.partial(attend, width, order), out)
+    for i, width in enumerate(widths):
+        out = lax.fori_loop(bounds[i], bounds[i + 1], functools.partial(attend, width, order), out)
     return out
 
 
@@ -97,8 +91,8 @@ def _widths(problem: Problem, plan: Plan) -> list[int]:
 
 
 def _attend(tile: Tile, width: int) -> Array:
-    chunk = load_chunk(tile, tile.key_span()[0], width, may_repeat=False)
+    chunk = load_chunk(tile, tile.key_span()[0], width)
     logits = with_bias(capped_products(tile, *load_queries(tile), chunk), chunk)
     weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-    values = product(tile, "...gts,...sh->...gth", weights, chunk.value)
+    values = sum_over_keys(tile, weights, chunk.value)
     return only(chunk.live, lax.optimization_barrier(values / weights.sum(-1, keepdims=True)))

@@ -5,20 +5,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.xla.attention.chunk import (
+    capped_products,
+    dropped,
+    load_chunk,
+    load_queries,
+    only,
+    pairwise,
+    sum_over_keys,
+    sum_over_queries,
+    with_bias,
+)
 from jaxops.xla.attention.online import over_chunks
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.tile import (
-    Chunk,
-    Tile,
-    capped_products,
-    count_tiles,
-    dropped,
-    load_queries,
-    only,
-    product,
-    with_bias,
-)
+from jaxops.xla.attention.tile import Index, Tile, count_tiles
 
 # A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
 # whole row, it has lost the logarithm of the sum altogether.
@@ -92,24 +93,26 @@ def _tile_gradients(
     correction = _rounding_correction(tile, query, scale, lse)
     d_out, baseline = d_out * correction, baseline * correction
 
-    def step(chunk: Chunk, sums: Gradients) -> Gradients:
+    def step(first: Index, sums: Gradients) -> Gradients:
+        chunk = load_chunk(tile, first, tile.plan.keys)
         d_query, d_key, d_value, d_bias = sums
-        rows, d_rows = only(chunk.live, query), only(chunk.live, d_out)
+        live = chunk.live if problem.padded else None
+        rows, d_rows = only(live, query), only(live, d_out)
         capped = capped_products(tile, rows, scale, chunk)
         p = jnp.exp(with_bias(capped, chunk) - lse)
-        d_p = dropped(tile, chunk, product(tile, "...gth,...sh->...gts", d_rows, chunk.value))
-        d_logits = p * (d_p - only(chunk.live, baseline))
+        d_p = dropped(tile, chunk, pairwise(tile, d_rows, chunk.value))
+        d_logits = p * (d_p - only(live, baseline))
         if d_bias is not None:
-            d_bias = tile.add_pairs(d_bias, chunk.times, only(chunk.live, d_logits))
+            d_bias = tile.add_pairs(d_bias, chunk.times, only(live, d_logits))
         if problem.soft_cap is not None:
             d_logits *= 1 - jnp.square(capped / problem.soft_cap)
         if d_query is not None:
-            d_query += only(chunk.live, product(tile, "...gts,...sh->...gth", d_logits, chunk.key))
+            d_query += only(live, sum_over_keys(tile, d_logits, chunk.key))
         if d_key is not None:
-            update = _sum_over_queries(tile, d_logits, rows) * scale
+            update = sum_over_queries(tile, d_logits, rows) * scale
             d_key = tile.add_keys(d_key, chunk.times, only(chunk.seen, update))
         if d_value is not None:
-            update = _sum_over_queries(tile, dropped(tile, chunk, p), d_rows)
+            update = sum_over_queries(tile, dropped(tile, chunk, p), d_rows)
             d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
         return Gradients(d_query, d_key, d_value, d_bias)
 
@@ -117,19 +120,15 @@ def _tile_gradients(
     result = over_chunks(tile, step, sums._replace(query=d_query))
     if sums.query is None or result.query is None:
         return result
-    return result._replace(query=tile.add_queries(sums.query, result.query * problem.scale))
-
-
-def _sum_over_queries(tile: Tile, weights: Array, rows: Array) -> Array:
-    weights, rows = (x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in (weights, rows))
-    return product(tile, "...ts,...th->...sh", weights, rows)
+    return result._replace(query=tile.put_queries(sums.query, result.query * problem.scale))
 
 
 def _rounding_correction(tile: Tile, query: Array, scale: float, lse: Array) -> Array:
     """Returns 1 over each row's sum of `exp(logits - lse)`. It costs nothing on usual rows."""
     coarse = jnp.abs(lse) > _COARSE_LSE
 
-    def step(chunk: Chunk, total: Array) -> Array:
+    def step(first: Index, total: Array) -> Array:
+        chunk = load_chunk(tile, first, tile.plan.keys)
         logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
         return total + only(chunk.live, jnp.exp(logits - lse).sum(-1, keepdims=True))
 

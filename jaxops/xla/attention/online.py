@@ -6,42 +6,40 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops.core.sharding import vary_like
-from jaxops.xla.attention.plan import Plan
-from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.tile import (
+from jaxops.xla.attention.chunk import (
     Chunk,
-    Tile,
     capped_products,
-    count_tiles,
     dropped,
     load_chunk,
     load_queries,
     only,
-    product,
+    sum_over_keys,
     with_bias,
 )
+from jaxops.xla.attention.plan import FEW_ROWS, Plan
+from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.tile import Index, Tile, count_tiles
 
 Carry = TypeVar("Carry")
+# Over some keys: the largest logit, the sum of exp(logit - largest), and the values so weighted.
+_Softmax = tuple[Array, Array, Array]
 
 
 def over_chunks(
-    tile: Tile, step: Callable[[Chunk, Carry], Carry], carry: Carry, enabled: Array | bool = True
+    tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry, enabled: Array | bool = True
 ) -> Carry:
-    """Folds `step` over the chunks that hold a key in range of the tile, and no others."""
+    """Folds `step` over the first keys of the chunks that are in the tile's range."""
     (first, end), length = tile.key_span(), tile.plan.keys
     count = (end - first + length - 1) // length * enabled
-
-    def body(i: Array, carry: Carry) -> Carry:
-        return step(load_chunk(tile, first + i * length, length), carry)
-
-    return lax.fori_loop(0, count, body, carry)
+    return lax.fori_loop(0, count, lambda i, carry: step(first + i * length, carry), carry)
 
 
 def _over_chunks_reversibly(
-    tile: Tile, step: Callable[[Chunk, Carry], Carry], carry: Carry
+    tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry
 ) -> Carry:
     """Does the same with a fixed number of steps, which reverse mode needs."""
     (first, end), length = tile.key_span(), tile.plan.keys
@@ -49,9 +47,7 @@ def _over_chunks_reversibly(
     @jax.checkpoint
     def body(i: Array, carry: Carry) -> Carry:
         start = first + i * length
-        return lax.cond(
-            start < end, lambda: step(load_chunk(tile, start, length), carry), lambda: carry
-        )
+        return lax.cond(start < end, lambda: step(start, carry), lambda: carry)
 
     return lax.fori_loop(0, math.ceil(tile.problem.num_keys / length), body, carry)
 
@@ -79,18 +75,16 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     problem = tile.problem
     query, scale = load_queries(tile)
 
-    def step(chunk: Chunk, state: tuple[Array, Array, Array]) -> Any:
-        old_top, total, weighted = state
+    packed = tile.plan.on_cpu and problem.group * tile.plan.queries >= FEW_ROWS
+
+    def step(first: Index, state: _Softmax) -> _Softmax:
+        chunk = load_chunk(tile, first, tile.plan.keys, spare_columns=2 * packed)
         # A padded query spoils only its own row of results, but every key's gradient.
         rows = only(chunk.live, query) if differentiable else query
         logits = with_bias(capped_products(tile, rows, scale, chunk), chunk)
-        top = only(chunk.live, lax.stop_gradient(logits).max(-1, keepdims=True), -jnp.inf)
-        top = jnp.maximum(old_top, top)
-        shift = _finite_shift(top)
-        weights, decay = jnp.exp(logits - shift), jnp.exp(old_top - shift)
-        values = product(tile, "...gts,...sh->...gth", dropped(tile, chunk, weights), chunk.value)
-        total = total * decay + only(chunk.live, weights.sum(-1, keepdims=True))
-        return top, total, weighted * decay + only(chunk.live, values)
+        top, total, weighted = (_packed_softmax if packed else _softmax)(tile, chunk, logits)
+        live = chunk.live
+        return _merge(state, (only(live, top, -jnp.inf), only(live, total), only(live, weighted)))
 
     rows = (*query.shape[:-1], 1)
     # A sink is a key with no value that every query has seen before the first chunk.
@@ -103,6 +97,33 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     top, total, weighted = loop(tile, step, state)
     total = jnp.where(top == -jnp.inf, 1, total)
     return weighted / total, top + jnp.log(total)
+
+
+def _softmax(tile: Tile, chunk: Chunk, logits: Array) -> _Softmax:
+    top = lax.stop_gradient(logits).max(-1, keepdims=True)
+    weights = jnp.exp(logits - _finite_shift(top))
+    weighted = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)
+    return top, weights.sum(-1, keepdims=True), weighted
+
+
+def _packed_softmax(tile: Tile, chunk: Chunk, logits: Array) -> _Softmax:
+    """Does the same in one CPU kernel that never stores the logits.
+
+    Such a kernel has one result, so the two statistics ride in the values' spare columns.
+    """
+    top = logits.max(-1, keepdims=True)
+    weights = jnp.exp(logits - top)
+    weighted = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)
+    top_column, total_column = np.eye(weighted.shape[-1], dtype=weighted.dtype)[-2:]
+    packed = weighted + top * top_column + weights.sum(-1, keepdims=True) * total_column
+    packed = lax.optimization_barrier(packed)
+    return packed[..., -2:-1], packed[..., -1:], packed[..., :-2]
+
+
+def _merge(a: _Softmax, b: _Softmax) -> _Softmax:
+    top = jnp.maximum(a[0], b[0])
+    share_a, share_b = (jnp.exp(part[0] - _finite_shift(top)) for part in (a, b))
+    return top, a[1] * share_a + b[1] * share_b, a[2] * share_a + b[2] * share_b
 
 
 def _finite_shift(top: Array) -> Array:

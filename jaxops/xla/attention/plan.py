@@ -7,7 +7,9 @@ from jaxops.xla.attention.problem import Problem
 
 # On a CPU, a step's logits and its copies of keys and values should stay in the last-level cache.
 _CPU_LOGITS = 2**20
-_CPU_COPIED = 2**20
+_CPU_COPIED = 2**21
+# Copying this many keys and values takes as long as the fixed cost of a step.
+_WORTH_A_STEP = 2**17
 # With fewer rows than this in each product, reading the keys takes longer than using them.
 FEW_ROWS = 32
 # On an accelerator each step is a round of kernel launches, so it should be as large as memory
@@ -28,39 +30,60 @@ class Plan(NamedTuple):
 
 def cpu_plan(problem: Problem) -> Plan:
     """Returns cache-sized tiles, of as many heads as fit."""
-    # Packing the keys for a product costs as much as about 30 queries, which wants long tiles;
-    # the keys that a tile computes only to mask them want short ones.
-    side = 512
-    if problem.has_ranges:
-        side = 128 if problem.reach <= 512 else 256 if problem.reach <= 2048 else 512
-    queries = even_tile(problem.num_queries, max(side // problem.group, 128))
-    keys = side if problem.group * queries >= FEW_ROWS else 256
-    keys = _key_tile(problem, queries, keys)
-    block = fit_block(problem, keys, _CPU_LOGITS // (problem.group * queries * keys))
-    return Plan(block, queries, keys, on_cpu=True)
+    queries = cpu_queries(problem)
+    rows = problem.group * queries
+    if rows < FEW_ROWS:
+        # Short chunks let a step of decoding stop soon after its position. Its copies are read
+        # only once, so they are kept to a quarter of the usual size, nearer the core.
+        keys = _key_tile(problem, queries, 256)
+        limit = _CPU_COPIED // (4 * keys * (problem.key.shape[-1] + problem.value.shape[-1]))
+    else:
+        keys = _key_tile(problem, queries, max(_cpu_side(problem), 256))
+        limit = _CPU_LOGITS // (rows * keys)
+    return Plan(fit_block(problem, keys, limit), queries, keys, on_cpu=True)
+
+
+def cpu_queries(problem: Problem) -> int:
+    """Returns the number of queries in a tile."""
+    return _even_tile(problem.num_queries, max(_cpu_side(problem) // problem.group, 128))
+
+
+def _cpu_side(problem: Problem) -> int:
+    # Each tile copies and packs its keys, which wants long tiles. At the edge of its range it
+    # computes logits only to hide them, which wants tiles well short of the range.
+    if not problem.sloped or problem.reach > 2048:
+        return 512
+    return 256 if problem.reach > 512 else 128
 
 
 def wide_plan(problem: Problem, logits: int = _ACCELERATOR_LOGITS) -> Plan:
     """Returns tiles that span all heads and sequences, and so can be sharded over either."""
     area = max(logits // (math.prod(problem.lanes) * problem.group), 128**2)
-    queries = even_tile(problem.num_queries, min(math.isqrt(area), max(problem.reach, 512)))
+    queries = _even_tile(problem.num_queries, min(math.isqrt(area), max(problem.reach, 512)))
     # The limit lets a step of decoding skip most of a long cache.
     keys = _key_tile(problem, queries, min(area // queries, 4096))
     return Plan(problem.lanes, queries, keys, on_cpu=False)
 
 
-def fit_block(problem: Problem, keys: int, limit: int) -> tuple[int, ...]:
-    """Returns the largest block of at most `limit` lanes whose keys and values fit in cache."""
-    limit = min(limit, _CPU_COPIED // (keys * (problem.key.shape[-1] + problem.value.shape[-1])))
+def fit_block(problem: Problem, keys: int, limit: int, one_range: bool = False) -> tuple[int, ...]:
+    """Returns the largest block of at most `limit` lanes whose keys and values fit in cache.
+
+    With `one_range`, sequences whose ranges of keys may differ never share a block.
+    """
+    copied = keys * (problem.key.shape[-1] + problem.value.shape[-1])
+    limit = min(limit, _CPU_COPIED // copied)
+    # A block visits every key that one of its sequences needs, so large ones go alone.
+    one_range |= copied * problem.lanes[-1] >= _WORTH_A_STEP
+    differs = [one_range and n > 1 for n in problem.key_start.shape[:-1]] + [False]
     block: list[int] = []
-    for size in reversed(problem.lanes):
-        fits = range(1, max(min(size, limit), 1) + 1)
-        block.insert(0, max(n for n in fits if size % n == 0))
+    for size, alone in zip(problem.lanes[::-1], differs[::-1], strict=True):
+        most = 1 if alone else max(min(size, limit), 1)
+        block.insert(0, max(n for n in range(1, most + 1) if size % n == 0))
         limit //= block[0]
     return tuple(block)
 
 
-def even_tile(length: int, largest: int) -> int:
+def _even_tile(length: int, largest: int) -> int:
     """Returns the size, a multiple of 16, of the fewest equal tiles that cover `length`."""
     count = math.ceil(length / largest)
     return min(math.ceil(length / count / 16) * 16, length)
@@ -69,5 +92,5 @@ def even_tile(length: int, largest: int) -> int:
 def _key_tile(problem: Problem, queries: int, largest: int) -> int:
     span = problem.reach + queries - 1
     if span < problem.num_keys:
-        return min(even_tile(span, max(largest, 512)), problem.num_keys)
-    return even_tile(problem.num_keys, largest)
+        return min(_even_tile(span, max(largest, 512)), problem.num_keys)
+    return _even_tile(problem.num_keys, largest)

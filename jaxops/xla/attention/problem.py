@@ -18,6 +18,7 @@ class Problem:
         band: where the ranges are known, (low, high): query t sees keys t + low <= s < t + high.
         reach: the most keys that a query sees. In one sequence, n consecutive queries see at
             most n - 1 more between them.
+        sloped: whether the range moves from one query to the next.
     """
 
     query: Array
@@ -38,6 +39,7 @@ class Problem:
     padded: bool
     band: tuple[int, int] | None
     reach: int
+    sloped: bool
 
     @property
     def dtype(self) -> np.dtype[Any]:

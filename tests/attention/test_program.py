@@ -1,0 +1,112 @@
+"""What the compiled program looks like: its memory, its size, and the work that it skips."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops.xla.attention import fused, online
+
+MIB = 2**20
+causal = functools.partial(jaxops.dot_product_attention, is_causal=True)
+
+
+def compile_at(function, length, heads=8):
+    x = jax.ShapeDtypeStruct((1, length, heads, 64), jnp.float32)
+    return jax.jit(function).lower(x, x, x).compile()
+
+
+def temporaries(program):
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def gradient(*arrays):
+    return jax.grad(lambda *a: jnp.square(causal(*a)).sum(), (0, 1, 2))(*arrays)
+
+
+def test_long_forward_pass_needs_tens_of_mib():
+    assert temporaries(compile_at(causal, 16384)) < 50 * MIB
+
+
+def test_long_gradient_is_linear_in_memory_and_constant_in_size():
+    short, long = (compile_at(gradient, length) for length in (16384, 163840))
+    assert temporaries(short) < 160 * MIB
+    assert temporaries(long) <= 10 * temporaries(short)
+    assert long.as_text().count(" = ") <= short.as_text().count(" = ")
+
+
+@pytest.mark.parametrize("function", [causal, gradient])
+def test_forward_mode_is_linear_in_memory(function):
+    def pushed(*arrays):
+        return jax.jvp(function, arrays, arrays)
+
+    short, long = (temporaries(compile_at(pushed, length, heads=2)) for length in (4096, 16384))
+    assert long <= 4 * short
+
+
+def test_a_broadcast_bias_is_never_expanded():
+    def with_bias(q, k, v):
+        return jax.grad(lambda bias: causal(q, k, v, bias).sum())(k[0, :, 0, 0])
+
+    assert temporaries(compile_at(with_bias, 16384, heads=2)) < 64 * MIB
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_keys_past_a_traced_position_are_not_visited(queries, monkeypatch):
+    visited = []
+
+    def spy(load, tile, first, length, **keywords):
+        jax.debug.callback(lambda first: visited.append(int(first) + length), first)
+        return load(tile, first, length, **keywords)
+
+    for module in (online, fused):
+        monkeypatch.setattr(module, "load_chunk", functools.partial(spy, module.load_chunk))
+    q, cache = jnp.ones((queries, 1, 5)), jnp.ones((2048, 1, 5))
+    decode = jax.jit(jax.vmap(lambda offset: causal(q, cache, cache, query_offset=offset)))
+    decode(jnp.array([100, 150])).block_until_ready()
+    jax.effects_barrier()
+    assert max(visited) == 256
+
+
+def test_an_accelerator_gets_large_tiles_over_all_heads():
+    x = jax.ShapeDtypeStruct((2, 4096, 8, 64), jnp.bfloat16)
+    for platform in ("cuda", "tpu"):
+        text = jax.jit(gradient).trace(x, x, x).lower(lowering_platforms=(platform,)).as_text()
+        products = re.findall(r"dot_general.*-> tensor<([\dx]+)xf32>", text)
+        assert products
+        assert all(re.fullmatch(r"2x8x\d{4}x\d+", shape) for shape in products)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_cpu_never_stores_the_logits(residual):
+    program = compile_at(functools.partial(causal, return_residual=residual), 1024, heads=16)
+    # XLA fuses a softmax between two products from this release on.
+    fuses = jax.__version_info__ >= (0, 12)
+    stored = re.findall(
+        r"f32\[[\d,]*16,(?:1,)?256,(?:256|512|768|1024)\]\S* fusion", program.as_text()
+    )
+    assert not (fuses and stored)
+
+
+def test_products_honour_the_default_precision():
+    def precise(*arrays):
+        with jax.default_matmul_precision("highest"):
+            return causal(*arrays).sum()
+
+    x = jnp.ones((8, 1, 4))
+    for transform in (jax.grad, jax.jacfwd):
+        text = jax.jit(transform(precise)).lower(x, x, x).as_text()
+        products = re.findall(r"dot_general.*", text)
+        assert products
+        assert all("HIGHEST" in product for product in products)
+
+
+def test_an_eager_decoding_loop_compiles_once(caplog):
+    q, cache = jnp.ones((1, 3, 7)), jnp.ones((6, 3, 7))
+    with jax.log_compiles():
+        for position in range(6):
+            causal(q, cache, cache, query_offset=position, key_value_seq_lengths=position + 1)
+    assert caplog.text.count("Compiling jit(attention)") == 1
