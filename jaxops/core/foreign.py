@@ -1,8 +1,13 @@
-"""The one boundary at which arrays of other libraries enter and leave."""
+"""The one boundary at which arrays of other libraries enter and leave.
+
+A call with such an array runs in 64-bit mode. That keeps wide inputs intact, and gives sums of
+integers and indices the 64 bits that they have in those libraries. Floating-point results are
+no wider for it: they are double precision only if the caller's own arrays or options ask for that.
+"""
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -11,6 +16,14 @@ import numpy as np
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_DLPACK_CPU = 1
+_SINGLE = {"float64": np.float32, "complex128": np.complex64}
+_DTYPE_NAMES = (
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+)
 
 
 def accepts_foreign(function: Callable[P, R]) -> Callable[P, R]:
@@ -23,12 +36,7 @@ def accepts_foreign(function: Callable[P, R]) -> Callable[P, R]:
         if not foreign:
             return function(*args, **kwargs)
         _check_one_library(foreign, function.__name__)
-        # 64-bit mode keeps wide inputs intact, and gives integer results those libraries' type.
-        with jax.enable_x64(True):
-            args, kwargs = jax.tree.map(lambda x: to_jax(x) if is_foreign(x) else x, (args, kwargs))
-            # The inputs may share memory with the caller's, who is free to change them next.
-            results = jax.block_until_ready(function(*args, **kwargs))
-            return jax.tree.map(functools.partial(_from_jax, like=foreign[0]), results)
+        return _call(function, args, kwargs, like=foreign[0])
 
     return wrapper
 
@@ -40,8 +48,10 @@ def is_foreign(x: Any) -> bool:
 
 def to_jax(x: Any) -> jax.Array:
     """Reads a foreign array. The result may share its memory."""
-    if not _is_tensor(x):
-        return jnp.asarray(np.from_dlpack(x))  # NumPy takes any strides.
+    if _library(x) != "torch":
+        on_cpu = x.__dlpack_device__()[0] == _DLPACK_CPU
+        # NumPy takes any strides, and JAX only some.
+        return jax.device_put(np.from_dlpack(x)) if on_cpu else jax.dlpack.from_dlpack(x)
     if x.requires_grad:
         raise ValueError(
             "got a tensor that requires grad, but PyTorch cannot differentiate through jaxops; "
@@ -50,22 +60,68 @@ def to_jax(x: Any) -> jax.Array:
     return jax.dlpack.from_dlpack(x.resolve_conj().resolve_neg().contiguous())
 
 
+def _call(function: Callable[..., R], args: Any, kwargs: dict[str, Any], like: Any) -> R:
+    was_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+    kwargs = {k: _read_dtype(v, like) if k.endswith("dtype") else v for k, v in kwargs.items()}
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        args, kwargs = jax.tree.map(lambda x: to_jax(x) if is_foreign(x) else x, (args, kwargs))
+    leaves = jax.tree.leaves((args, kwargs))
+    double = was_x64 or _asks_for_double(leaves, kwargs.get("dtype"))
+    if not double:
+        args, kwargs = jax.tree.map(_to_single, (args, kwargs))
+    with jax.enable_x64(True):
+        results = function(*args, **kwargs)
+        results = results if double else jax.tree.map(_to_single, results)
+        # The inputs may share memory with the caller's, who is free to change them next.
+        return jax.tree.map(lambda y: _from_jax(y, like), jax.block_until_ready(results))
+
+
+def _asks_for_double(leaves: Sequence[Any], dtype: Any) -> bool:
+    """NumPy arrays have no say, since `jax.numpy` reads them as single precision."""
+    dtypes = [x.dtype for x in leaves if isinstance(x, jax.Array)]
+    # Beside floating-point data, 64-bit integers are lengths or positions. Alone, they are data.
+    data = [d for d in dtypes if jnp.issubdtype(d, jnp.inexact)] or dtypes
+    return dtype is not None or any(d.name in (*_SINGLE, "int64", "uint64") for d in data)
+
+
+def _to_single(x: Any) -> Any:
+    if isinstance(x, jax.Array | np.ndarray) and x.dtype.name in _SINGLE:
+        return x.astype(_SINGLE[x.dtype.name])
+    return x
+
+
+def _read_dtype(dtype: Any, like: Any) -> Any:
+    """Translates a type of the library of `like`, and leaves anything else as it is."""
+    if isinstance(dtype, np.dtype) or not isinstance(dtype, type(like.dtype)):
+        return dtype
+    namespace = _namespace(like)
+    names = (name for name in _DTYPE_NAMES if getattr(namespace, name, None) == dtype)
+    return next(map(jnp.dtype, names), dtype)
+
+
 def _from_jax(y: Any, like: Any) -> Any:
     if not isinstance(y, jax.Array) or isinstance(y, jax.core.Tracer):
         return y
     # Both copy: the caller gets an array to write to, and JAX's buffers are immutable.
-    if _is_tensor(like):
-        return sys.modules["torch"].from_dlpack(y).clone()
-    return like.__array_namespace__().asarray(np.array(y), device=like.device)
+    if _library(like) == "torch":
+        return _namespace(like).from_dlpack(y).to(like.device, copy=True)
+    return _namespace(like).asarray(np.array(y), device=like.device)
 
 
-def _is_tensor(x: Any) -> bool:
-    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+def _library(x: Any) -> str:
+    is_tensor = isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return "torch" if is_tensor else type(x).__module__.partition(".")[0]
 
 
-def _check_one_library(arrays: list[Any], op: str) -> None:
-    libraries = {"torch" if _is_tensor(x) else type(x).__module__.split(".")[0] for x in arrays}
+def _namespace(x: Any) -> Any:
+    if hasattr(x, "__array_namespace__"):
+        return x.__array_namespace__()
+    return sys.modules[_library(x)]
+
+
+def _check_one_library(arrays: Sequence[Any], op: str) -> None:
+    libraries = sorted(set(map(_library, arrays)))
     if len(libraries) > 1:
         raise TypeError(
-            f"{op} got arrays from {' and '.join(sorted(libraries))}; convert them to one library"
+            f"{op} got arrays from {' and '.join(libraries)}; convert them to one library"
         )

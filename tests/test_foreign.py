@@ -1,0 +1,186 @@
+"""Every public op takes PyTorch tensors and array-api-strict arrays, and returns the same kind."""
+
+import functools
+import inspect
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.ports import kaldi, mxnet, paddle
+from tests.support import assert_close
+
+LENGTHS = np.array([3, 2])
+PATTERNS = {
+    "plus_eq_strided": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
+    "plus_eq_ref": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
+    "stvector_plus_eq_stvector": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
+    "stvector_plus_eq_scalar": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (1,), (0,))),
+    "scalar_plus_eq_scalar": (kaldi.Pattern(0, (1,), (0,)), kaldi.Pattern(1, (1,), (0,))),
+}
+ONE_ARRAY = (
+    "sum prod min max mean var std argmin argmax vector_norm max_with_index min_with_index "
+    "logsumexp softmax log_softmax vrelu videntity vexp vsigmoid vtanh div_sqrt_dim"
+)
+WINDOW = {"w": 1, "symmetric": True}
+
+
+def weights(kind, *sizes):
+    return lambda: getattr(jaxops, kind).init(jax.random.key(0), *sizes, dtype=jnp.float32)
+
+
+# Each op's arguments and keywords. A list is the shape of random data, and a function is called.
+CALLS = {
+    **dict.fromkeys(ONE_ARRAY.split(), ([[2, 3]], {})),
+    **dict.fromkeys(["vmul", "vadd", "vaddrelu", "vsub", "plus_eq"], ([[2, 3], [2, 3]], {})),
+    **dict.fromkeys(["vscal", "vaddbias"], ([0.1, [2, 3]], {})),
+    **dict.fromkeys(["layer_norm", "layernorm"], ([[2, 3], [3], [3]], {})),
+    **{name: ([[4], *patterns], {}) for name, patterns in PATTERNS.items()},
+    "rms_norm": ([[2, 3], [3]], {}),
+    "reduce_tensor": ([[2, 3], "amax"], {"axis": 0, "indices": 1, "beta": 0.1, "previous": [3]}),
+    "dot_product_attention": ([[2, 3, 1, 4]] * 3, {"key_value_seq_lengths": LENGTHS}),
+    "multi_head_attention": ([weights("MultiHeadAttnWeights", 4, 2), *[[2, 3, 4]] * 3], {}),
+    "update_cache": ([[2, 5, 1, 2], [2, 1, 1, 2], LENGTHS], {}),
+    "rope": ([[2, 1, 4], LENGTHS], {}),
+    "lstm": ([[2, 3, 4], weights("LSTMWeights", 4, 2)], {"lengths": LENGTHS}),
+    "gru": ([[2, 3, 4], weights("GRUWeights", 4, 2)], {"lengths": LENGTHS}),
+    "crf_decode": ([[2, 3, 4], [4, 4]], {"lengths": LENGTHS}),
+    "crf_log_likelihood": ([[2, 4], LENGTHS, [4, 4]], {}),
+    "crf_marginals": ([[2, 4], [4, 4]], {"mask": LENGTHS > 2}),
+    "lstmctht": ([[8], [2]], {"peephole": [6]}),
+    "lstmc1h1": ([[8]], {}),
+    "gruh1": ([[6]], {}),
+    "gruhtpart1": ([[6], [2]], {}),
+    "gruhtpart2": ([[6], [2]], {}),
+    "crfdecoding": ([[3, 2], [4, 2]], {}),
+    "interleaved_matmul_selfatt_qk": ([[3, 1, 6]], {"heads": 1}),
+    "interleaved_matmul_selfatt_valatt": ([[3, 1, 6], [1, 3, 3]], {"heads": 1}),
+    "interleaved_matmul_encdec_qk": ([[2, 1, 2], [3, 1, 4]], {"heads": 1}),
+    "interleaved_matmul_encdec_valatt": ([[3, 1, 4], [1, 2, 3]], {"heads": 1}),
+    "sldwin_atten_score": ([[2, 3, 1, 2], [2, 3, 1, 2], np.array([1])], WINDOW),
+    "sldwin_atten_context": ([[2, 3, 1, 3], [2, 3, 1, 2], np.array([1])], WINDOW),
+    "sldwin_atten_mask_like": ([[2, 3, 1, 3], np.array([1]), LENGTHS], WINDOW),
+}
+
+
+@pytest.fixture(params=["array_api_strict", pytest.param("torch", marks=pytest.mark.torch)])
+def xp(request):
+    return pytest.importorskip(request.param)
+
+
+def to_numpy(x):
+    return np.from_dlpack(x)
+
+
+def test_the_table_has_every_op():
+    ops = {
+        name
+        for module in (jaxops, kaldi, mxnet, paddle)
+        for name in module.__all__
+        if inspect.isfunction(op := getattr(module, name))
+        and op.__code__.co_filename.endswith("foreign.py")
+    }
+    # It runs inside `shard_map`, where its operands are tracers.
+    assert ops - {"ring_attention"} == set(CALLS)
+    assert {jaxops.get_kernel(name).__name__ for name in jaxops.list_kernels()} <= ops
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", CALLS)
+def test_every_op_returns_the_callers_type_and_width(rng, xp, name, dtype):
+    def build(argument):
+        if isinstance(argument, list):
+            return rng.standard_normal(argument).astype(dtype)
+        return argument() if isinstance(argument, types.FunctionType) else argument
+
+    op, (args, kwargs) = jaxops.get_kernel(name), CALLS[name]
+    args, kwargs = [*map(build, args)], {key: build(value) for key, value in kwargs.items()}
+    foreign = jax.tree.map(
+        lambda x: xp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs)
+    )
+    actual = op(*foreign[0], **foreign[1])
+    with jax.enable_x64(True):
+        expected = op(*args, **kwargs)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert type(ours) is type(xp.zeros(1))
+        assert theirs.dtype == dtype or theirs.dtype.kind == "i"
+        np.testing.assert_array_equal(to_numpy(ours), theirs, strict=True)
+
+
+def test_64_bits_survive(xp):
+    assert int(jaxops.max(xp.asarray([1, 2**40 + 5]))) == 2**40 + 5
+    assert float(jaxops.mean(xp.asarray([2**40 + 5]))) == 2**40 + 5
+    assert float(jaxops.sum(xp.asarray([1, 2.0**-40], dtype=xp.float64))) == 1 + 2.0**-40
+    assert int(jaxops.sum(xp.asarray([2**30] * 4, dtype=xp.int32))) == 2**32
+    assert jnp.zeros(1).dtype == jnp.float32
+
+
+def test_nothing_else_widens_a_result(xp):
+    x = xp.ones(2, dtype=xp.float32)
+    for other in (np.ones(2), [1.0, 2.0]):
+        assert paddle.vadd(x, other).dtype == xp.float32
+    assert kaldi.plus_eq(x, np.ones(2)).dtype == xp.float32
+    assert jaxops.mean(xp.ones(2, dtype=xp.int32)).dtype == xp.float32
+    assert jaxops.rope(xp.ones((1, 1, 2), dtype=xp.float32), xp.asarray([3])).dtype == xp.float32
+
+
+def test_dropout_is_that_of_jax_arrays(rng, xp):
+    x = rng.standard_normal((8, 1, 4), np.float32)
+    attend = functools.partial(
+        jaxops.dot_product_attention, dropout_rate=0.5, dropout_key=jax.random.key(1)
+    )
+    assert_close(to_numpy(attend(*[xp.asarray(x)] * 3)), attend(x, x, x))
+
+
+def test_strided_and_empty_views(xp):
+    x = xp.reshape(xp.arange(24), (4, 6))
+    views = [x.T, x[::2, 1::3], x[1:, :], xp.broadcast_to(x[:1, :], (4, 6)), x[:0, :], x[1, 2]]
+    for view in [*views, xp.flip(x, axis=1) if xp.__name__ != "torch" else x.flip(1)]:
+        assert int(jaxops.sum(view)) == int(xp.sum(view))
+        np.testing.assert_array_equal(to_numpy(jaxops.max(view, axis=())), to_numpy(view))
+
+
+def test_a_result_is_the_callers_to_change(xp):
+    x = xp.ones(64, dtype=xp.float32)
+    y = paddle.videntity(x)
+    y[0], x[1] = 5, 7
+    assert (float(x[0]), float(y[1])) == (1, 1)
+
+
+def test_types_and_scalars_of_the_library_serve_as_options(xp):
+    x = xp.ones((2, 3), dtype=xp.float32)
+    assert jaxops.sum(x, dtype=xp.float64).dtype == xp.float64
+    assert jaxops.sum(x, axis=xp.asarray(1), where=x > 0).shape == (2,)
+    assert float(jaxops.var(x, correction=xp.asarray(1))) == 0
+    assert float(jaxops.vector_norm(x, ord=xp.asarray(1.0))) == 6
+    result = jaxops.reduce_tensor(x, "max", indices=1, index_dtype=xp.uint8, alpha=xp.asarray(2.0))
+    assert (float(result.values), result.values.dtype) == (2, xp.float32)
+    assert result.indices.dtype == xp.uint8
+
+
+def test_a_foreign_constant_under_a_transformation(xp):
+    scale = xp.asarray([1.0, 2.0], dtype=xp.float32)
+    gradient = jax.jit(jax.grad(lambda x, scale=scale: jaxops.rms_norm(x, scale)[1]))
+    assert_close(gradient(jnp.ones(2)), np.array([-1.0, 1.0]))
+
+
+@pytest.mark.torch
+def test_what_only_pytorch_has():
+    torch = pytest.importorskip("torch")
+    assert jaxops.softmax(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    assert jaxops.sum(torch.tensor([1j]).conj()) == -1j
+    with pytest.raises(ValueError, match=r"requires grad.*detach"):
+        jaxops.layer_norm(torch.ones(2), torch.nn.Parameter(torch.ones(2)))
+    with pytest.raises(TypeError, match="array_api_strict and torch"):
+        jaxops.layer_norm(torch.ones(2), pytest.importorskip("array_api_strict").ones(2))
+
+
+def test_neither_library_is_imported():
+    code = "import sys, jaxops; assert not {'torch', 'array_api_strict'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)
