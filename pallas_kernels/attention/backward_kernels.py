@@ -46,7 +46,7 @@ class Upstream(NamedTuple):
 
     def padded(self, call: Call, length: int) -> "Upstream":
         return Upstream(
-            call.pad_vectors("dq", self.d_out, length),
+            call.for_copying(call.pad_vectors("dq", self.d_out, length)),
             pad_to(self.lse, -1, length, constant_values=jnp.inf),
             pad_to(self.baseline, -1, length),
         )
@@ -67,7 +67,7 @@ def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
     [gradient] = launch_blocks(
         call.engine("dq"),
         functools.partial(_describe_dq, call=call, tiles=tiles),
-        (operands._replace(sinks=None), spans, upstream.padded(call, query.shape[call.time_axis])),
+        (call.inputs(operands), spans, upstream.padded(call, query.shape[call.time_axis])),
         name="attention_dq",
         out_type=[jax.ShapeDtypeStruct(query.shape, query.dtype)],
         grid=(*query.shape[:-3], query.shape[call.head_axis], spans.shape[-2]),
@@ -89,11 +89,12 @@ def _describe_dq(
     value_stream, key_stream = range(2)
 
     def compute(engine: Engine) -> None:
-        (query, d_out), row = engine.resident, engine.first_row
+        row = engine.first_row
         lse, baseline = (registers.load(block.per_query(ref, row)) for ref in upstream[1:])
 
         def one_step(step: Array, total: Array) -> Array:
             values, keys = engine.wait(value_stream, step), engine.wait(key_stream, step)
+            query, d_out = engine.resident()
             products, d_p = engine.products((query, keys), (d_out, values))
             engine.release(value_stream, step)
             logits, slope = block.logits(products, row, step)
@@ -105,7 +106,7 @@ def _describe_dq(
 
         zeros = registers.filled((tiles.rows, d_query.shape[-1]), 0)
         total = lax.fori_loop(0, steps, one_step, zeros)
-        engine.store(block.queries(d_query, row), total * call.scoring.scale, query)
+        engine.store(block.queries(d_query, row), total * call.scoring.scale, engine.resident()[0])
 
     return Work(
         resident=lambda row: [block.queries(ref, row) for ref in (refs.query, upstream.d_out)],
@@ -149,7 +150,7 @@ def key_value_gradients(
     gradients = launch_blocks(
         call.engine("dkv"),
         functools.partial(_describe_dkv, call=call, tiles=tiles, wanted=wanted),
-        (operands, spans, d_out, statistics),
+        (call.inputs(operands), spans, d_out, statistics),
         name="attention_d" + "".join(name[0] for name in wanted),
         out_type=[out_type(getattr(operands, name)) for name in wanted],
         grid=(*batch, heads, key_blocks),
@@ -222,7 +223,6 @@ def _describe_dkv(
         return [part(statistics, *batch, head, tile), *vectors]
 
     def compute(engine: Engine) -> None:
-        keys, values = engine.resident
         first_key = index * tiles.block_rows + engine.first_row
 
         def probabilities(products: Array, step: Index, numbers: Ref) -> tuple[Array, Array | None]:
@@ -243,6 +243,7 @@ def _describe_dkv(
 
         def one_step(step: Array, totals: Sequence[Array]) -> Sequence[Array]:
             numbers, d_outs, queries = (engine.wait(stream, step) for stream in range(3))
+            keys, values = engine.resident()
             pairs = [(keys, queries), (values, d_outs)] if "key" in wanted else [(keys, queries)]
             products, *d_p = engine.products(*pairs)
             p, slope = probabilities(products, step, numbers)
@@ -257,6 +258,7 @@ def _describe_dkv(
 
         zeros = [registers.filled((tiles.rows, ref.shape[-1]), 0) for ref in outputs]
         totals = lax.fori_loop(0, steps, one_step, zeros)
+        keys, values = engine.resident()
         for name, ref, total in zip(wanted, outputs, totals, strict=True):
             result, spare = (total * call.scoring.scale, keys) if name == "key" else (total, values)
             engine.store(own_keys(ref, engine.first_row), result, spare)

@@ -60,7 +60,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
     partial_results = launch_blocks(
         Mma,
         functools.partial(_describe, call=call, tiles=tiles),
-        (folded, spans, seen),
+        (call.inputs(folded)._replace(query=folded.query), spans, seen),
         name="attention_decode",
         out_type=[
             jax.ShapeDtypeStruct(shape, jnp.float32)

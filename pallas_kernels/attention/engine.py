@@ -42,7 +42,6 @@ class Engine(abc.ABC):
     """One consumer warpgroup's view of a block."""
 
     first_row: Index  # of this warpgroup, within the block
-    resident: Sequence[Ref]
 
     @staticmethod
     @abc.abstractmethod
@@ -60,6 +59,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def run(cls, work: Work, tiles: Tiles, scratch: Any) -> None:
         """Does one block's work."""
+
+    @abc.abstractmethod
+    def resident(self) -> Sequence[Ref]:
+        """Returns this warpgroup's resident tiles. Call it where they are used."""
 
     @abc.abstractmethod
     def wait(self, stream: int, step: Index) -> Ref:
@@ -119,6 +122,8 @@ def launch_blocks(
             interpret=interpret,
             # exp2, log2 and rsqrt become one instruction each, good to 2^-22.
             approx_math=True,
+            # No reduction crosses warps, and these 2 KiB decide whether a second block fits.
+            reduction_scratch_bytes=0,
             # Every layout is spelt out, so there is nothing to infer.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         )(*arrays)

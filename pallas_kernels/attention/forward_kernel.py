@@ -127,7 +127,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
     out, lse = launch_blocks(
         call.engine("forward"),
         functools.partial(_describe, call=call, tiles=tiles),
-        (operands, spans),
+        (call.inputs(operands), spans),
         name="attention_forward",
         out_type=[
             jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype),
@@ -165,7 +165,7 @@ def _describe(
         result = total * spread(factor, total.shape)
         if call.padded:  # A query that sees nothing gets 0, whatever NaN its neighbours see.
             result = jnp.where(spread(state.mass, total.shape) == 0, 0, result)
-        engine.store(block.queries(out, engine.first_row), result, engine.resident[0])
+        engine.store(block.queries(out, engine.first_row), result, *engine.resident())
         registers.store(block.per_query(lse, engine.first_row), log_sum)
 
     return Work(
@@ -186,7 +186,7 @@ def in_sequence(
 
     def one_step(step: Array, carry: tuple[Array, Running]) -> tuple[Array, Running]:
         total, state = carry
-        [products] = engine.products((engine.resident[0], engine.wait(KEYS, step)))
+        [products] = engine.products((*engine.resident(), engine.wait(KEYS, step)))
         engine.release(KEYS, step)
         logits, _ = block.logits(products, engine.first_row, step)
         state, weights, decay = state.absorb(logits, block.call.scoring)
@@ -204,7 +204,7 @@ def in_sequence(
 
 def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Running]:
     """Is `in_sequence`, except that a step's softmax runs under the last one's product."""
-    [query], rows = engine.resident, block.tiles.rows
+    [query], rows = engine.resident(), block.tiles.rows
 
     def absorb(state: Running, step: Index, products: Array) -> tuple[Running, Array, Array]:
         engine.release(KEYS, step)

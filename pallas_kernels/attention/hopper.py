@@ -39,7 +39,6 @@ class Hopper(Engine):
     def __init__(self, consumer: Array, tiles: Tiles, scratch: _Scratch) -> None:
         self._consumer, self._tiles, self._scratch = consumer, tiles, scratch
         self.first_row = consumer * tiles.rows
-        self.resident = [buffer.at[consumer] for buffer in scratch.resident]
 
     @staticmethod
     def scratch(
@@ -72,7 +71,7 @@ class Hopper(Engine):
                 plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
             engine, loaded = cls(warpgroup, tiles, scratch), scratch.loaded.at[warpgroup]
             sources = work.resident(engine.first_row)
-            for source, buffer in zip(sources, engine.resident, strict=True):
+            for source, buffer in zip(sources, engine.resident(), strict=True):
                 plgpu.copy_gmem_to_smem(source, buffer, loaded)
             plgpu.barrier_wait(loaded)
             work.compute(engine)
@@ -96,6 +95,12 @@ class Hopper(Engine):
                     plgpu.copy_gmem_to_smem(source, buffer.at[stage], full.at[stage])
 
         lax.cond(warpgroup < tiles.consumers, consume, produce)
+
+    def resident(self) -> Sequence[Ref]:
+        # Hides that the address is the same in every step. The compiler would otherwise keep a
+        # descriptor for every 16 columns in registers, and spill.
+        consumer = lax.optimization_barrier(self._consumer)
+        return [buffer.at[consumer] for buffer in self._scratch.resident]
 
     def wait(self, stream: int, step: Index) -> Ref:
         _, stage = divide(step, self._tiles.stages)

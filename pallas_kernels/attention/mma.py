@@ -35,7 +35,6 @@ class Mma(Engine):
     def __init__(self, work: Work, tiles: Tiles, scratch: _Scratch) -> None:
         self._work, self._stages, self._scratch = work, tiles.stages, scratch
         self._released = 0  # streams, so far in the step that is being traced
-        self.resident = scratch.resident
 
     @staticmethod
     def scratch(
@@ -83,6 +82,9 @@ class Mma(Engine):
         work.compute(engine)
         if scratch.loaded is None:
             plgpu.wait_gmem_to_smem(0)  # There may have been no step, and so no `wait`.
+
+    def resident(self) -> Sequence[Ref]:
+        return self._scratch.resident
 
     def wait(self, stream: int, step: Index) -> Ref:
         _, stage = divide(step, self._stages)

@@ -1,8 +1,10 @@
 """The operands of a call: how they are padded to whole tiles, and how a block finds its part."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -27,6 +29,15 @@ class Operands(NamedTuple):
     sinks: Array | None  # [..., N]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _MergedHeads:
+    """`[..., T, N, H]`, held as `[..., T, N * H]`: `cp.async` can tile only the last two axes."""
+
+    data: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
 class Call(NamedTuple):
     """What is static about a call."""
 
@@ -49,9 +60,13 @@ class Call(NamedTuple):
         return Hopper if uses_wgmma(kind, self.capability) else Mma
 
     def choose_tiles(self, kind: Pass, operands: Operands) -> Tiles:
+        if self.tiles is not None:
+            return self.tiles
         multiple = head_multiple(kind, self.capability)
         sizes = (round_up(x.shape[-1], multiple) for x in (operands.key, operands.value))
-        return self.tiles or choose_tiles(kind, self.capability, *sizes, self.scoring.biased)
+        tiles = choose_tiles(kind, self.capability, *sizes, self.scoring.biased)
+        queries, keys = (x.shape[self.time_axis] for x in operands[:2])
+        return tiles.cut_to(keys, queries) if kind == "dkv" else tiles.cut_to(queries, keys)
 
     def pad_vectors(self, kind: Pass, x: Array, length: int) -> Array:
         """Pads a query, key or value to a length, and to a head size that the engine takes."""
@@ -66,10 +81,20 @@ class Call(NamedTuple):
         """Turns one number for each of the caller's vectors into `[..., N, T]`, or back."""
         return x if self.heads_first else x.swapaxes(-1, -2)
 
+    def for_copying(self, x: Array) -> Any:
+        """Views a query, key or value, without moving it, in a way that every engine can copy."""
+        return x if self.heads_first else _MergedHeads(x.reshape(*x.shape[:-2], -1), x.shape)
+
+    def inputs(self, operands: Operands) -> Operands:
+        return Operands(*map(self.for_copying, operands[:3]), *operands[3:])
+
     def vectors(self, ref: Ref, batch: Sequence[Index], head: Index, first: Index, n: int) -> Ref:
         """Returns `n` consecutive vectors of one head."""
         if self.heads_first:
             return part(ref, *batch, head).at[pl.ds(first, n)]
+        if isinstance(ref, _MergedHeads):
+            size = ref.shape[-1]
+            return part(ref.data, *batch).at[pl.ds(first, n), pl.ds(head * size, size)]
         return part(ref, *batch).at[pl.ds(first, n), head]
 
 

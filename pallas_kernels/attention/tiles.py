@@ -31,6 +31,11 @@ class Tiles(NamedTuple):
     def block_rows(self) -> int:
         return self.rows * self.consumers
 
+    def cut_to(self, rows: int, columns: int) -> "Tiles":
+        """Drops the half of a tile that would hold nothing but padding."""
+        tiles = self._replace(rows=64, consumers=1) if rows <= 64 else self
+        return tiles._replace(columns=min(tiles.columns, 64)) if columns <= 64 else tiles
+
 
 def uses_wgmma(kind: Pass, capability: Capability) -> bool:
     """Decoding waits for memory, not for products, so one kernel serves it on every GPU."""
@@ -46,18 +51,19 @@ def choose_tiles(
     kind: Pass, capability: Capability, key_size: int, value_size: int, biased: bool
 ) -> Tiles:
     """Returns the first of the candidates that fits in shared memory. Head sizes are padded."""
-    both, widest = key_size + value_size, max(key_size, value_size)
-    if uses_wgmma(kind, capability):
-        candidates = _wgmma_candidates(kind, widest, biased)
-    else:
-        candidates = _mma_candidates(kind, widest, biased)
-    resident = key_size if kind in ("forward", "decode") else both
-    room = limits(capability).shared_memory - _BOOKKEEPING_BYTES
+    rule = _wgmma_candidates if uses_wgmma(kind, capability) else _mma_candidates
+    candidates = rule(kind, max(key_size, value_size), biased)
     return next(
-        tiles
-        for tiles in candidates
-        if 2 * (tiles.block_rows * resident + tiles.stages * tiles.columns * both) <= room
+        tiles for tiles in candidates if fits(tiles, kind, capability, key_size, value_size)
     )
+
+
+def fits(tiles: Tiles, kind: Pass, capability: Capability, key_size: int, value_size: int) -> bool:
+    """Tells whether a block's 16-bit tiles fit in shared memory."""
+    both = key_size + value_size
+    resident = key_size if kind in ("forward", "decode") else both
+    elements = tiles.block_rows * resident + tiles.stages * tiles.columns * both
+    return 2 * elements + _BOOKKEEPING_BYTES <= limits(capability).shared_memory
 
 
 def _wgmma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
