@@ -16,27 +16,26 @@ STEPS = UNITS = 256
 _FLOORS = {1: 1.7, 32: 0.9}
 
 
-def _scan_lstm(x: Array, w_ih: Array, w_hh: Array, b_ih: Array, b_hh: Array) -> Array:
+def _scan_lstm(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array:
     def step(state: tuple[Array, Array], x_t: Array) -> tuple[tuple[Array, Array], Array]:
         h, c = state
-        i, f, g, o = jnp.split(x_t @ w_ih + b_ih + h @ w_hh + b_hh, 4, axis=1)
+        g, i, f, o = jnp.split(x_t @ weight_x + h @ weight_h + bias, 4, axis=1)
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return (h, c), h
 
-    w_ih, w_hh, zeros = w_ih.T, w_hh.T, jnp.zeros((len(x), UNITS))
+    zeros = jnp.zeros((len(x), UNITS))
     return lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-def _scan_gru(x: Array, w_ih: Array, w_hh: Array, b_ih: Array, b_hh: Array) -> Array:
+def _scan_gru(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array:
     def step(h: Array, x_t: Array) -> tuple[Array, Array]:
-        xr, xu, xs = jnp.split(x_t @ w_ih + b_ih, 3, axis=1)
-        hr, hu, hs = jnp.split(h @ w_hh + b_hh, 3, axis=1)
+        xu, xr, xs = jnp.split(x_t @ weight_x + bias, 3, axis=1)
+        hu, hr, hs = jnp.split(h @ weight_h, 3, axis=1)
         u = jax.nn.sigmoid(xu + hu)
         h = u * h + (1 - u) * jnp.tanh(xs + jax.nn.sigmoid(xr + hr) * hs)
         return h, h
 
-    w_ih, w_hh = w_ih.T, w_hh.T
     return lax.scan(step, jnp.zeros((len(x), UNITS)), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
@@ -45,18 +44,18 @@ def _gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
 
 
 def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
-    height = UNITS * (4 if layer == "LSTM" else 3)
+    width = UNITS * (4 if layer == "LSTM" else 3)
     scan = _scan_lstm if layer == "LSTM" else _scan_gru
 
     def inputs(rng: np.random.Generator) -> list[Any]:
-        shapes = [(height, UNITS), (height, UNITS), (height,), (height,)]
+        shapes = [(UNITS, width), (UNITS, width), (width,)]
         weights = [rng.uniform(-1, 1, shape) / UNITS**0.5 for shape in shapes]
         return [x.astype(np.float32) for x in (rng.normal(size=(batch, STEPS, UNITS)), *weights)]
 
-    def ours(x: Array, *weights: Array) -> Array:
+    def ours(x: Array, *weights: Any) -> Array:
         if layer == "LSTM":
-            return jaxops.lstm(x, jaxops.LSTMWeights.from_torch(*weights)).hidden
-        return jaxops.gru(x, jaxops.GRUWeights.from_torch(*weights)).hidden
+            return jaxops.lstm(x, jaxops.LSTMWeights(*weights)).hidden
+        return jaxops.gru(x, jaxops.GRUWeights(*weights)).hidden
 
     return Case(
         f"{layer}, batch {batch}, {STEPS} steps, {UNITS} units" + ", with gradient" * gradient,

@@ -9,12 +9,25 @@ torch: Any = importlib.import_module("torch")
 
 def recurrent(x: Any, *weights: Any, layer: str, gradient: bool) -> Callable[[], Any]:
     """Runs `torch.nn.LSTM` or `GRU`: the hidden states, or the gradients of their squares' sum."""
-    module = getattr(torch.nn, layer)(x.shape[-1], weights[1].shape[1], batch_first=True)
-    module.load_state_dict(dict(zip(module.state_dict(), weights, strict=True)))
+    order = [1, 2, 0, 3] if layer == "LSTM" else [1, 0, 2]  # Our gates, in PyTorch's order.
+    module = getattr(torch.nn, layer)(x.shape[-1], len(weights[1]), batch_first=True)
+    module.bias_hh_l0.requires_grad_(False).zero_()
+    parameters = [module.weight_ih_l0, module.weight_hh_l0, module.bias_ih_l0]
+    for parameter, ours in zip(parameters, weights, strict=True):
+        parameter.data = _reordered(ours.t(), order).contiguous()
     if not gradient:
         return torch.inference_mode()(lambda: module(x)[0])
-    inputs = [x.requires_grad_(), *module.parameters()]
-    return lambda: torch.autograd.grad(module(x)[0].square().sum(), inputs)
+    inputs, back = [x.requires_grad_(), *parameters], torch.tensor(order).argsort()
+
+    def call() -> list[Any]:
+        d_x, *d_weights = torch.autograd.grad(module(x)[0].square().sum(), inputs)
+        return [d_x, *(_reordered(d, back).t() for d in d_weights)]
+
+    return call
+
+
+def _reordered(rows: Any, order: Any) -> Any:
+    return rows.unflatten(0, (len(order), -1))[order].flatten(0, 1)
 
 
 def viterbi(emissions: Any, transitions: Any) -> Callable[[], Any]:

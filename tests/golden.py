@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,6 +28,25 @@ def assert_matches(actual, expected, tolerance=None):
         return
     tolerance = tolerance or TOLERANCE[expected.dtype.name]
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def widened(arrays):
+    """Undoes the storing of inputs in float32, for cases that upstream ran in float64."""
+    return jax.tree.map(lambda x: x.astype(np.float64), arrays)
+
+
+def with_gradients(function, arrays, cotangent):
+    """Returns `function(arrays)`, and the gradient of its first array times `cotangent`."""
+
+    @jax.jit
+    def run(arrays):
+        def product(arrays):
+            out = function(arrays)
+            return jnp.vdot(jax.tree.leaves(out)[0], cotangent), out
+
+        return jax.grad(product, has_aux=True)(arrays)[::-1]
+
+    return run(arrays)
 
 
 def activations(case):

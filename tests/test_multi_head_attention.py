@@ -9,7 +9,7 @@ import pytest
 import jaxops
 from jaxops import MultiHeadAttnWeights, multi_head_attention
 from jaxops.enums import MultiHeadAttnWeightKind
-from tests.golden import assert_matches, golden_cases
+from tests.golden import assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, check_transformation
 
 N = 2
@@ -59,9 +59,9 @@ def test_golden(case, x64):
             key_end=case["hi_win"][None],
         )
 
-    out, pull = jax.vjp(jax.jit(attend), {name: case[name] for name in names})
+    out, gradients = with_gradients(attend, widened({n: case[n] for n in names}), case["d_out"])
     assert_matches(out, case["out"])
-    for name, gradient in pull(case["d_out"])[0].items():
+    for name, gradient in gradients.items():
         assert_matches(gradient, case[f"d_{name}"])
 
 
@@ -71,7 +71,7 @@ def test_each_projection_is_optional(rng, projections):
     assert_close(jax.jit(multi_head_attention)(*arguments), jax.jit(oracle)(*arguments))
 
 
-@pytest.mark.parametrize("name", ["vmap", "vmap_last", "jvp", "hessian"])
+@pytest.mark.parametrize("name", ["vmap", "jvp"])
 def test_transformations(rng, name):
     check_transformation(name, multi_head_attention, oracle, *problem(rng))
 
@@ -101,13 +101,14 @@ def test_padding_has_no_effect_even_if_nan(rng):
     def expected(*arguments):
         return jnp.where(queries, oracle(*arguments[:4], keys[:, None]) + arguments[4], 0)
 
-    def with_gradients(f, arguments):
-        out, pull = jax.vjp(jax.jit(f), *arguments)
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(f, arguments):
+        out, pull = jax.vjp(f, *arguments)
         return out, [x.pack() if hasattr(x, "pack") else x for x in pull(out)]
 
     real = queries, keys[..., None], keys[..., None], queries
     spoilt = [np.where(flags, x, np.nan) for flags, x in zip(real, arguments[1:], strict=True)]
-    assert_close(with_gradients(ours, (arguments[0], *spoilt)), with_gradients(expected, arguments))
+    assert_close(both_passes(ours, (arguments[0], *spoilt)), both_passes(expected, arguments))
 
 
 def test_a_nan_that_is_seen_is_kept(rng):

@@ -1,7 +1,6 @@
 """The weights of multi-head attention, their loaders and their packed form."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -16,6 +15,7 @@ from jaxops.ops.parameters import (
     as_optional_parameter,
     as_parameter,
     copies_foreign,
+    cut,
     positive_size,
     uniform,
 )
@@ -96,12 +96,8 @@ class MultiHeadAttnWeights:
         given = {"key_dim": key_dim, "value_dim": value_dim, "out_dim": out_dim}
         k, v, out = (size if x is None else positive_size(x, name) for name, x in given.items())
         shapes = [(n, head, size), (n, head, k), (n, head, v), (n, out, head)]
-        matrices = [
-            uniform(part, shape, math.sqrt(6 / (outer + n * head)), dtype)
-            for part, shape, outer in zip(
-                jax.random.split(key, 4), shapes, (size, k, v, out), strict=True
-            )
-        ]
+        drawn = zip(uniform(key, shapes, dtype), (size, k, v, out), strict=True)
+        matrices = [x * math.sqrt(6 / (outer + n * head)) for x, outer in drawn]
         biases = [jnp.zeros(shape, dtype) for shape in [(n, head)] * 3 + [(1, out)] if use_bias]
         return cls(n, *matrices, *biases)
 
@@ -167,12 +163,8 @@ def checked_weights(weights: MultiHeadAttnWeights) -> MultiHeadAttnWeights:
 @copies_foreign
 def _unpack(like: Any, buffer: Any) -> Any:
     leaves, tree = jax.tree.flatten(like)
-    edges = [0, *itertools.accumulate(x.size for x in leaves)]
-    buffer = as_parameter(buffer, "buffer", "[packed size]", (edges[-1],))
-    parts = [buffer[low:high] for low, high in itertools.pairwise(edges)]
-    return jax.tree.unflatten(
-        tree, [p.reshape(x.shape) for p, x in zip(parts, leaves, strict=True)]
-    )
+    buffer = as_parameter(buffer, "buffer", "[packed size]", (sum(x.size for x in leaves),))
+    return jax.tree.unflatten(tree, cut(buffer, [x.shape for x in leaves]))
 
 
 def _head_size(embed_dim: int, num_heads: int) -> int:

@@ -1,7 +1,9 @@
 """Reads and checks the parameters of a layer: its weights, sizes and flags."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -48,11 +50,18 @@ def static_flag(flag: Any, name: str) -> bool:
     return bool(flag)
 
 
-def uniform(key: Array, shape: tuple[int, ...], bound: float, dtype: DTypeLike) -> Array:
-    """Draws parameters uniformly from (-bound, bound)."""
+def uniform(key: Array, shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:
+    """Draws arrays uniformly from (-1, 1), all in one call, since each takes long to compile."""
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type such as jnp.float32, got {dtype}")
-    return jax.random.uniform(key, shape, dtype, -bound, bound)
+    flat = jax.random.uniform(key, (sum(map(math.prod, shapes)),), dtype, -1, 1)
+    return cut(flat, shapes)
+
+
+def cut(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    """Cuts a flat array into consecutive arrays of these shapes."""
+    edges = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
+    return [flat[low:high].reshape(shape) for (low, high), shape in zip(edges, shapes, strict=True)]
 
 
 def copies_foreign(loader: Callable[P, R]) -> Callable[P, R]:

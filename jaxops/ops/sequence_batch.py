@@ -50,7 +50,7 @@ def over_batch(
     """Calls `function(batched, shared)` with one batch axis, under any kind of sharding.
 
     Args:
-        function: plain JAX. Each of its results has the batch axis in front.
+        function: treats rows independently. Each of its results has the batch axis in front.
         batch: the batch axes.
         batched: a pytree of arrays that start with the batch axes.
         shared: a pytree of arrays that serve the whole batch.
@@ -60,11 +60,14 @@ def over_batch(
 
     def flat(*arrays: Array) -> list[Array]:
         batched, shared = jax.tree.unflatten(tree, arrays)
-        rows = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[len(batch) :]), batched)
-        return [y.reshape(batch + y.shape[1:]) for y in function(rows, shared)]
+        local = arrays[0].shape[: len(batch)]  # One device's share of the batch.
+        rows = jax.tree.map(lambda x: x.reshape(math.prod(local), *x.shape[len(batch) :]), batched)
+        return [y.reshape(local + y.shape[1:]) for y in function(rows, shared)]
 
     labels: sharding.Labels = tuple(f"batch{axis}" for axis in range(len(batch)))
     operands = [labels + (None,) * (x.ndim - len(batch)) for x in jax.tree.leaves(batched)]
     operands += [(None,) * x.ndim for x in jax.tree.leaves(shared)]
     signature = sharding.Signature(tuple(operands), (labels,) * num_results)
-    return sharding.with_inferred_shardings(flat, signature, arrays)
+    if sharding.is_explicitly_sharded(arrays):
+        return sharding.on_explicit_shards(flat, signature, arrays)
+    return flat(*arrays)

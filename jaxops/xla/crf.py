@@ -34,21 +34,26 @@ def best_path(
 
     def back(onward: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         alpha, valid = now
-        tag = jnp.argmax(alpha + onward, axis=1)
+        sums = alpha + onward
+        tag = jnp.where(sums == sums.max(1, keepdims=True), all_tags, all_tags[-1]).min(1)
         return jnp.where(valid, into.at[tag].get(mode="promise_in_bounds"), onward), tag
 
-    into, valid = transitions.T, valid.T[:, :, None]
+    into, all_tags, valid = transitions.T, jnp.arange(len(transitions)), valid.T[:, :, None]
     first = jnp.broadcast_to(start, emissions[:, 0].shape)
     (_, last), alphas = lax.scan(forward, (first, first), (emissions.swapaxes(0, 1), valid))
     _, tags = lax.scan(back, jnp.broadcast_to(end, first.shape), (alphas, valid), reverse=True)
-    return tags.T, (last + end).max(1)
+    spoilt = jnp.isnan(transitions).any() & (valid.sum((0, 2)) > 1)
+    spoilt |= jnp.isnan(jnp.where(valid, alphas, 0).max((0, 2)))
+    return tags.T, jnp.where(spoilt, jnp.nan, (last + end).max(1))
 
 
 def _max_plus(alpha: Array, transitions: Array) -> Array:
+    """Returns `max_i(alpha[:, i] + transitions[i])`, and may drop a NaN."""
     if len(transitions) > _UNROLLED_TAGS:
         return (alpha[:, :, None] + transitions).max(1)
     sums = [alpha[:, i, None] + transitions[i] for i in range(len(transitions))]
-    return functools.reduce(jnp.maximum, sums)
+    # This select is one x86 instruction, where a maximum that keeps NaN is several.
+    return functools.reduce(lambda a, b: jnp.where(a > b, a, b), sums)
 
 
 def messages(

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.autodiff import Operands, differentiable
-from jaxops.core.sharding import vary_like
+from jaxops.core.autodiff import Function, Operands, differentiable
+from jaxops.core.kernel_call import KernelCall, call_kernel
+from jaxops.core.sharding import Labels, Signature, vary_like
 from jaxops.core.tracing import with_current_settings
 
 Arrays: TypeAlias = tuple[Array, ...]
@@ -72,31 +73,64 @@ def run_cell(
     if valid is not None:
         x = jnp.where(valid[..., None], x, 0)  # A NaN here would reach the weights' gradient.
     operands, tree = jax.tree.flatten(vary_like(_Inputs(x, valid, state, tuple(stages), vectors)))
+    num_batched, num_results = len(jax.tree.leaves((x, valid, state))), 1 + len(state)
 
-    def forward(walk: Callable[..., Any], *operands: Array) -> list[Array]:
-        return jax.tree.leaves(walk(cell, jax.tree.unflatten(tree, operands), reverse))
+    def walk(how: Callable[..., Any], *operands: Array) -> list[Array]:
+        return jax.tree.leaves(how(cell, jax.tree.unflatten(tree, operands), reverse))
 
-    def backward(
-        operands: Operands, outputs: Sequence[Array], cotangents: Operands, wanted: tuple[bool, ...]
-    ) -> list[Array]:
-        n = 1 + len(state)
-        given = zip(outputs[:n], cotangents[:n], strict=True)
-        filled = vary_like([jnp.zeros_like(y) if d is None else d for y, d in given], outputs)
-        saved = tuple(outputs[n : n + len(state)]), tuple(outputs[n + len(state) :])
-        gradients = _backward(cell, jax.tree.unflatten(tree, operands), *saved, filled, reverse)
+    def walk_back(wanted: tuple[bool, ...], *arrays: Array) -> list[Array]:
+        inputs, rest = jax.tree.unflatten(tree, arrays[: len(operands)]), arrays[len(operands) :]
+        cotangents, saved = rest[:num_results], rest[num_results:]
+        gradients = _backward(
+            cell, inputs, saved[: len(state)], saved[len(state) :], cotangents, reverse
+        )
         return list(itertools.compress(jax.tree.leaves(gradients), wanted))
 
-    walk = _walk_wide if len(x) >= _WIDE_BATCH else _walk_narrow
-    outputs = differentiable(
-        with_current_settings(functools.partial(forward, walk)),
-        with_current_settings(backward),
-        with_current_settings(functools.partial(forward, _walk_narrow)),
-    )(*operands)
-    return outputs[: 1 + len(state)]
+    # As kernels, both passes see one device's shard of the batch, and may lay it out as they like.
+    of_operands = tuple(
+        _labels(a.ndim, 0 if i < num_batched else None) for i, a in enumerate(operands)
+    )
+    of_outputs = (_labels(3, 0), *[_labels(2, 0)] * len(state))
+    of_outputs += (_labels(3, 1),) * (len(state) + len(stages))
+
+    def forward(*operands: Array) -> Sequence[Array]:
+        signature = Signature(of_operands, of_outputs)
+        return _launch("recurrent", functools.partial(walk, _walk), signature, operands)
+
+    def backward(
+        operands: Any, outputs: Sequence[Array], cotangents: Operands, wanted: tuple[bool, ...]
+    ) -> Sequence[Array]:
+        given = zip(outputs[:num_results], cotangents, strict=False)
+        arrays = *operands, *(jnp.zeros_like(y) if d is None else d for y, d in given)
+        arrays += tuple(outputs[num_results:])
+        of_gradients = tuple(itertools.compress(of_operands, wanted))
+        signature = Signature(of_operands + of_outputs, of_gradients)
+        return _launch(
+            "recurrent_backward", functools.partial(walk_back, wanted), signature, arrays
+        )
+
+    passes = forward, backward, functools.partial(walk, _walk_narrow)
+    return differentiable(*map(with_current_settings, passes))(*operands)[:num_results]
 
 
-# Both walks return the hidden states [B, T, D], the last state, and for the backward pass each
-# step's previous state and its stages' gates, [T, B, ...]. Where those are unused, JAX drops them.
+def _labels(ndim: int, batch_axis: int | None) -> Labels:
+    return tuple("batch" if axis == batch_axis else None for axis in range(ndim))
+
+
+def _launch(
+    name: str, function: Function, signature: Signature, arrays: Sequence[Array]
+) -> Sequence[Array]:
+    call = KernelCall(name, with_current_settings(lambda _, *xs: function(*xs)), signature)
+    return call_kernel(call, arrays)
+
+
+def _walk(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:
+    """Returns the hidden states [B, T, D] and the last state, then what the backward pass needs.
+
+    That is each step's previous state and its stages' gates, [T, B, ...]. XLA drops them where
+    they are not used.
+    """
+    return (_walk_wide if len(inputs.x) >= _WIDE_BATCH else _walk_narrow)(cell, inputs, reverse)
 
 
 def _walk_narrow(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:
@@ -144,7 +178,7 @@ def _walk_wide(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:
         outputs = lax.dynamic_update_index_in_dim(outputs, _transposed(hidden), t, 1)
         return (new, outputs), jax.tree.map(_transposed, (state, gates))
 
-    outputs = vary_like(jnp.zeros((*x.shape[:2], initial[0].shape[1]), x.dtype), x)
+    outputs = jnp.zeros((*x.shape[:2], initial[0].shape[1]), x.dtype)
     steps = jnp.arange(x.shape[1]), None if valid is None else valid.T
     first = tuple(map(_transposed, initial)), outputs
     (last, outputs), saved = lax.scan(step, first, steps, reverse=reverse)
@@ -205,7 +239,7 @@ def _backward(
         d_old = d_old if valid is None else _where(valid, d_old, d_state)
         return (d_old, _add(d_vectors, d_more)), d_gates
 
-    first = vary_like((tuple(cotangents[1:]), tuple(map(jnp.zeros_like, vectors))), x)
+    first = tuple(cotangents[1:]), tuple(map(jnp.zeros_like, vectors))
     flags = None if valid is None else valid.T[:, :, None]
     steps = states, gates, cotangents[0].swapaxes(0, 1), flags
     (d_initial, d_vectors), d_gates = lax.scan(step, first, steps, reverse=not reverse)

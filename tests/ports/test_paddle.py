@@ -6,7 +6,7 @@ from jax.nn import sigmoid
 
 from jaxops.enums import KernelType
 from jaxops.ports import paddle
-from tests.golden import activations, assert_matches, golden_cases
+from tests.golden import activations, assert_matches, golden_cases, widened
 from tests.support import assert_close, check_transformation
 
 VECTOR_OPERANDS = {
@@ -66,13 +66,13 @@ def test_golden_layer_norm_operator(case, x64):
         result = paddle.layernorm(rows, a.get("scale"), a.get("bias"), epsilon=case["epsilon"])
         return result.out.reshape(a["x"].shape), result[1:]
 
-    arrays = {name: case[name] for name in ("x", "scale", "bias") if name in case}
+    arrays = widened({name: case[name] for name in ("x", "scale", "bias") if name in case})
     out, pull, statistics = jax.vjp(run, arrays, has_aux=True)
     narrow = jax.tree.leaves(run(jax.tree.map(np.float32, arrays)))
     for name, a, b in zip(("out", "mean", "variance"), (out, *statistics), narrow, strict=True):
         assert_matches(a, case[name])
         assert_matches(b, case[f"{name}_f32"], 1e-3 if case["name"] == "offset" else None)
-    for name, gradient in pull(case["d_out"])[0].items():
+    for name, gradient in pull(widened(case["d_out"]))[0].items():
         assert_matches(gradient, case[f"d_{name}"])
 
 

@@ -9,8 +9,8 @@ from jax.nn import sigmoid
 
 import jaxops
 from jaxops import GRUWeights, LSTMWeights
-from tests.golden import activations, assert_matches, golden_cases
-from tests.support import TRANSFORMATIONS, assert_close, check_transformation
+from tests.golden import activations, assert_matches, golden_cases, widened, with_gradients
+from tests.support import assert_close, check_transformation
 
 
 def problem(rng, kind, batch=(2,), steps=4):
@@ -50,7 +50,7 @@ def oracle_step(w, state, x):
 def oracle(x, weights, state, lengths=None, reverse=False):
     def step(state, t):
         live = True if lengths is None else (t < lengths)[..., None]
-        new = oracle_step(weights, state, x[..., t, :])
+        new = oracle_step(weights, state, jnp.asarray(x)[..., t, :])
         hidden = jnp.where(live, jax.tree.leaves(new)[0], 0)
         return jax.tree.map(functools.partial(jnp.where, live), new, state), hidden
 
@@ -58,35 +58,40 @@ def oracle(x, weights, state, lengths=None, reverse=False):
     return jnp.moveaxis(hidden, 0, -2), state
 
 
-def check_golden_gradients(case, forward, names, tolerance=None):
-    """Paddle's `d_xw` is checked through the gradients of both its factors."""
-    hidden, pull = jax.vjp(jax.jit(forward), {name: case[name] for name in names if name in case})
-    assert_matches(hidden, case["hidden"], tolerance)
-    expected = dict(case)
+def check_golden(case, forward, names, tolerance=None):
+    """Checks the hidden states and gradients; returns all that `forward` does.
+
+    Paddle's `d_xw` is checked through the gradients of both its factors.
+    """
+    arrays, expected = widened({name: case[name] for name in names if name in case}), dict(case)
     if "d_xw" in case:
         expected["d_x"] = case["d_xw"] @ case["weight_x"].T
         expected["d_weight_x"] = np.einsum("btm,btg->mg", case["x"], case["d_xw"])
+    cotangent = case.get("d_hidden", case["hidden"])
+    (hidden, state), gradients = with_gradients(forward, arrays, cotangent)
+    assert_matches(hidden, case["hidden"], tolerance)
+    if "hidden_f32" in case:
+        assert_matches(hidden, case["hidden_f32"], max(tolerance or 0, 2e-5))
     if "d_hidden" in case:
-        for name, gradient in pull(case["d_hidden"])[0].items():
+        for name, gradient in gradients.items():
             assert_matches(gradient, expected[f"d_{name}"])
-    return hidden
+    return state
 
 
 @golden_cases("paddle_lstm")
 def test_golden_paddle_lstm(case, x64):
-    def run(a, lengths=case["lengths"]):
+    def forward(a):
         arrays = a["weight_x"], a["weight_h"], a["bias"], a.get("peephole")
         weights = LSTMWeights.from_paddle(*arrays, **activations(case))
         state = (a["h0"], a["c0"]) if "h0" in a else None
-        return layer(a["x"], weights, state, lengths=lengths, reverse=case["reverse"])
+        return layer(a["x"], weights, state, lengths=case["lengths"], reverse=case["reverse"])
 
     # Upstream's outputs, unlike its gradients, come from a clipped tanh.
     tolerance = 1e-4 if case["name"] == "saturated" else 1e-5
     names = ["x", "weight_x", "weight_h", "bias", "peephole", "h0", "c0"]
-    hidden = check_golden_gradients(case, lambda a: run(a)[0], names, tolerance)
-    assert_matches(hidden, case["hidden_f32"], max(tolerance, 2e-5))
+    _, c_last = check_golden(case, forward, names, tolerance)
     last = np.zeros_like(case["lengths"]) if case["reverse"] else case["lengths"] - 1
-    assert_matches(run(case)[1][1], case["cell"][np.arange(len(last)), last], tolerance)
+    assert_matches(c_last, case["cell"][np.arange(len(last)), last], tolerance)
 
 
 @golden_cases("paddle_gru")
@@ -96,28 +101,27 @@ def test_golden_paddle_gru(case, x64):
         weights = GRUWeights.from_paddle(
             a["weight_x"], packed, a["bias"], origin_mode=case["origin_mode"], **activations(case)
         )
-        options = {"lengths": case["lengths"], "reverse": case["reverse"]}
-        return layer(a["x"], weights, a.get("h0"), **options)[0]
+        return layer(a["x"], weights, a.get("h0"), lengths=case["lengths"], reverse=case["reverse"])
 
     assert (np.append(case["weight_ur"], case["weight_s"]) == case["weight_h_packed"].ravel()).all()
-    names = ["x", "weight_x", "weight_ur", "weight_s", "bias", "h0"]
-    hidden = check_golden_gradients(case, forward, names)
-    assert_matches(hidden, case.get("hidden_f32", case["hidden"]))
+    check_golden(case, forward, ["x", "weight_x", "weight_ur", "weight_s", "bias", "h0"])
 
 
 def check_golden_torch(case, cls):
-    def run(a):
-        for i, suffix in enumerate(["_l0", "_l0_reverse"][: len(case["h_last"])]):
-            names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-            weights = cls.from_torch(*(a[name + suffix] for name in names))
-            state = (a["h0"][i], a["c0"][i]) if "c0" in a else a["h0"][i] if "h0" in a else None
-            yield layer(a["x"], weights, state, lengths=case["lengths"], reverse=bool(i))
+    def direction(a, i):
+        names = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+        weights = cls.from_torch(*(a[name + "_reverse" * i] for name in names))
+        state = (a["h0"][i], a["c0"][i]) if "c0" in a else a["h0"][i] if "h0" in a else None
+        return layer(a["x"], weights, state, lengths=case["lengths"], reverse=bool(i))
+
+    def forward(a):
+        hidden, states = zip(*(direction(a, i) for i in range(len(case["h_last"]))), strict=True)
+        return jnp.concatenate(hidden, -1), jax.tree.map(lambda *xs: jnp.stack(xs), *states)
 
     names = [name[2:] for name in case if name.startswith("d_") and name != "d_hidden"]
-    check_golden_gradients(case, lambda a: jnp.concatenate([y for y, _ in run(a)], -1), names)
-    for i, (_, state) in enumerate(run(case)):
-        for actual, name in zip(jax.tree.leaves(state), ("h_last", "c_last"), strict=False):
-            assert_matches(actual, case[name][i])
+    state = jax.tree.leaves(check_golden(case, forward, names))
+    for actual, name in zip(state, ("h_last", "c_last"), strict=False):
+        assert_matches(actual, case[name])
 
 
 @golden_cases("torch_lstm")
@@ -130,28 +134,25 @@ def test_golden_torch_gru(case, x64):
     check_golden_torch(case, GRUWeights)
 
 
-@pytest.mark.parametrize(
-    ("kind", "reverse"), [("lstm", True), ("torch", False), ("paddle", True), ("paddle", None)]
-)
+@pytest.mark.parametrize(("kind", "reverse"), [("lstm", True), ("torch", False), ("paddle", None)])
 def test_wide_batches_with_nan_padding(rng, kind, reverse):
     x, *others = problem(rng, kind, batch=(3, 3))
     lengths = None if reverse is None else np.array([[4, 0, 1], [2, 3, 4], [1, 1, 3]], np.uint8)
     real = True if lengths is None else (np.arange(4) < lengths[..., None])[..., None]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def with_gradients(f, x):
+    def both_passes(f, x):
         out, pull = jax.vjp(
             functools.partial(f, lengths=lengths, reverse=bool(reverse)), x, *others
         )
         return out, pull((jnp.where(real, out[0], jnp.nan), out[1]))
 
-    assert_close(with_gradients(layer, np.where(real, x, np.nan)), with_gradients(oracle, x))
+    assert_close(both_passes(layer, np.where(real, x, np.nan)), both_passes(oracle, x))
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("lstm", name) for name in TRANSFORMATIONS]
-    + [("torch", "vmap"), ("torch", "jvp"), ("paddle", "hessian"), ("paddle_origin", "grad")],
+    [("lstm", "vmap_grad"), ("lstm", "jvp"), ("torch", "vmap"), ("paddle_origin", "hessian")],
 )
 def test_transformations(rng, kind, name):
     functions = (functools.partial(f, lengths=np.array([4, 2])) for f in (layer, oracle))

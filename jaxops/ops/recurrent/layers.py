@@ -184,21 +184,23 @@ def _describe_lstm(weights: LSTMWeights) -> tuple[Cell, Sequence[Stage], Arrays]
 def _describe_gru(weights: GRUWeights) -> tuple[Cell, Sequence[Stage], Arrays]:
     act_gate, act_cand = ACTIVATIONS[weights.act_gate], ACTIVATIONS[weights.act_cand]
     gate_keeps_state = weights.convention != "paddle"
-    whole, edge = Stage(weights.weight_x, weights.weight_h, weights.bias), 2 * len(weights.weight_h)
-    of_gates = jax.tree.map(lambda w: w[..., :edge], whole)
-    of_candidate = jax.tree.map(lambda w: w[..., edge:], whole)
 
     def update(gates: Arrays, state: Arrays, _: Arrays) -> Arrays:
-        update_gate, reset_gate, candidate, *product = gates
-        if product:
-            candidate = candidate + gru_reset(reset_gate, product[0], act_gate)
-        return (gru_update(update_gate, candidate, state[0], act_gate, act_cand, gate_keeps_state),)
+        return (gru_update(gates[0], gates[2], state[0], act_gate, act_cand, gate_keeps_state),)
 
     def reset_state(gates: Arrays, h: Array) -> Array:
         return gru_reset(gates[1], h, act_gate) if gates else h
 
-    if weights.convention != "torch":
-        return Cell(update, reset_state), [of_gates, of_candidate], ()
-    # The reset gate multiplies the candidate's recurrent product, which so needs its own stage.
-    product = Stage(None, of_candidate.weight_h, weights.candidate_bias)
-    return Cell(update), [of_gates, of_candidate._replace(weight_h=None), product], ()
+    def reset_product(gates: Arrays, state: Arrays, biases: Arrays) -> Arrays:
+        xu, xr, xs, hu, hr, hs = gates
+        candidate = xs + gru_reset(xr + hr, sum(biases, hs), act_gate)
+        return update((xu + hu, xr + hr, candidate), state, ())
+
+    if weights.convention == "torch":
+        stages = [Stage(weights.weight_x, None, weights.bias), Stage(None, weights.weight_h, None)]
+        return Cell(reset_product), stages, tuple(jax.tree.leaves(weights.candidate_bias))
+    # Paddle's candidate needs the reset gate before its product, so it is a later stage.
+    whole, edge = Stage(weights.weight_x, weights.weight_h, weights.bias), 2 * len(weights.weight_h)
+    of_gates = jax.tree.map(lambda w: w[..., :edge], whole)
+    of_candidate = jax.tree.map(lambda w: w[..., edge:], whole)
+    return Cell(update, reset_state), [of_gates, of_candidate], ()

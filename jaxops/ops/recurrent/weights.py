@@ -13,6 +13,7 @@ from jaxops.ops.parameters import (
     as_optional_parameter,
     as_parameter,
     copies_foreign,
+    cut,
     positive_size,
     uniform,
 )
@@ -161,8 +162,7 @@ class GRUWeights:
             act_cand: the candidate's.
         """
         packed, size = _read_recurrent(weight_h_packed, "weight_h_packed", 3)
-        gates, candidate = jnp.split(packed.ravel(), [2 * size * size])
-        weight_h = jnp.hstack([gates.reshape(size, 2 * size), candidate.reshape(size, size)])
+        weight_h = jnp.hstack(cut(packed.ravel(), [(size, 2 * size), (size, size)]))
         convention = "paddle_origin" if origin_mode else "paddle"
         given: Any = (weight_x, weight_h, bias, None, convention, act_gate, act_cand)
         return checked_gru(cls(*given))
@@ -274,7 +274,4 @@ def _draw(
     """Draws PyTorch's four arrays."""
     size = positive_size(hidden_size, "hidden_size")
     trailing = [(positive_size(input_size, "input_size"),), (size,), (), ()]
-    return [
-        uniform(part, (blocks * size, *shape), size**-0.5, dtype)
-        for part, shape in zip(jax.random.split(key, 4), trailing, strict=True)
-    ]
+    return [x * size**-0.5 for x in uniform(key, [(blocks * size, *s) for s in trailing], dtype)]
