@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -50,6 +51,8 @@ def refusal(
     """Returns why the kernel cannot take this reduction, or None."""
     if combine not in (*_ACCUMULATIONS, *_EXTREMES, "mean", "norm2"):
         return f"there is no kernel for {combine!r}"
+    if combine.startswith("prod") and jax.__version_info__ < (0, 12):
+        return "Mosaic GPU multiplies across threads only from jax 0.12 on"
     inputs = (*FLOATS, "int32") if combine in _TAKE_INTEGERS else FLOATS
     return (
         type_refusal("x", x.dtype, inputs)

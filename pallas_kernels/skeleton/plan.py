@@ -21,6 +21,8 @@ _LANES, _WARPS = 32, 4
 _VECTOR_BYTES = 16
 # Neighbouring lanes should cover a whole cache line.
 _LINE_BYTES = 128
+# Where a tile need not fit on the chip they cover more, which suits the pages of DRAM.
+_RUN_BYTES = 512
 # Elements for a thread to aim at: enough loads in flight, few enough registers for many blocks.
 _USUAL_ELEMENTS = 32
 # The most elements of each operand that a thread holds. More spill in the backward passes.
@@ -148,14 +150,17 @@ def in_registers(space: Space, itemsize: int) -> Plan | None:
 
 def in_shared_memory(space: Space, itemsize: int, element_bytes: int, gpu: Limits) -> Plan | None:
     """Returns a plan that stages `element_bytes` for each element of a tile, if they fit."""
-    plan = dataclasses.replace(_streamed(space, itemsize), staged=True)
+    plan = _streamed(space, itemsize)
+    plan = dataclasses.replace(plan, staged=plan.chunks > 1)
     needed = plan.width * plan.padded_length * element_bytes + _RESERVED_BYTES
     return plan if needed <= gpu.shared_memory else None
 
 
 def split(space: Space, itemsize: int, gpu: Limits) -> Plan:
     """Returns a plan that streams slices, split among enough blocks to fill the GPU twice."""
-    plan = _streamed(space, itemsize)
+    # Narrow arrays keep narrow tiles, or the tile that slides back would be much of the work.
+    wide = space.shape[-1] * itemsize >= _WARPS * _RUN_BYTES
+    plan = _streamed(space, itemsize, _RUN_BYTES if wide else _LINE_BYTES)
     blocks, wave = math.prod(plan.grid), _RESIDENT_BLOCKS * gpu.multiprocessors
     share = plan.chunks if blocks >= wave else cdiv(plan.chunks * blocks, 2 * wave)
     share = min(max(share, _FEWEST_CHUNKS), _MOST_CHUNKS)
@@ -169,7 +174,7 @@ def summing(plan: Plan, gpu: Limits) -> Plan:
     return dataclasses.replace(plan, block_tiles=min(block_tiles, plan.tile_blocks))
 
 
-def _streamed(space: Space, itemsize: int) -> Plan:
+def _streamed(space: Space, itemsize: int, run_bytes: int = _LINE_BYTES) -> Plan:
     rows, columns = (space.shape[d] for d in sorted((space.reduced, space.across)))
     # Every offset is then a multiple of the vector. Mosaic assumes so, and a GPU faults otherwise.
     vector = math.gcd(columns, _VECTOR_BYTES // itemsize)
@@ -178,7 +183,7 @@ def _streamed(space: Space, itemsize: int) -> Plan:
         wanted = cdiv(columns, _USUAL_ELEMENTS)
     else:
         wanted = _WARPS * _LANES // _power_above(cdiv(rows * vector, _USUAL_ELEMENTS))
-    line = min(_LINE_BYTES // (vector * itemsize), _LANES)
+    line = min(run_bytes // (vector * itemsize), _LANES)
     threads = _arrange(rows, columns // vector, vector, _power_above(max(wanted, line)))
     steps = max(_STREAMED_VECTORS, _USUAL_ELEMENTS // vector)
     return Plan(space, threads, threads.shape[1 - along_rows], steps)

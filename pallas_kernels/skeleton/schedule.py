@@ -50,13 +50,12 @@ def run(
         stacked = {n: x if m else x[None] for n, x, m in zip(present, arrays, mapped, strict=True)}
         summed_to = {name: (size, *shape) for name, shape in program.summed_to.items()}
         batched = dataclasses.replace(program, summed_to=summed_to)
-        if size == 0:
-            shapes = jax.eval_shape(
-                unmapped, *(x.update(shape=x.shape[1:]) for x in map(jax.typeof, stacked.values()))
-            )
-            outputs = {name: jnp.zeros((0, *y.shape), y.dtype) for name, y in shapes.items()}
-        else:
+        if size > 0:
             outputs = run(batched, dict(stacked), tuple(a + 1 for a in axes), capability, interpret)
+        else:
+            example = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacked.values()]
+            shapes = jax.eval_shape(unmapped, *example)
+            outputs = {name: jnp.zeros((0, *y.shape), y.dtype) for name, y in shapes.items()}
         return outputs, dict.fromkeys(outputs, True)
 
     present = {name: x for name, x in operands.items() if x is not None}

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.skeleton.plan import Plan
-from pallas_kernels.skeleton.program import Members, Operator, State
+from pallas_kernels.skeleton.program import SUM, Members, Operator, State
 
 # Mosaic passes vectors of up to 16 bytes between warps. For wider ones each warp reads them all.
 _EXCHANGED_ELEMENTS = 4
@@ -136,6 +136,10 @@ class Window:
     def reduce(self, operator: Operator, x: Array, axis: int) -> Array:
         """Reduces one axis of an array, across the threads that hold it."""
         threads = self.plan.threads
+        if operator is SUM and x.shape[axis] == threads.shape[axis]:
+            # A product would be fused into the addition of a neighbour's, which rounds it for one
+            # thread and not the other. Threads that store to one address must agree.
+            x = x + 0
         if axis == 1 or threads.warps[0] == 1 or threads.vector <= _EXCHANGED_ELEMENTS:
             return operator.along(x, axis=axis)
 

@@ -1,6 +1,7 @@
-"""Shapes that take the reduction skeleton down each of its paths. Each is interpreted and compiled."""
+"""Shapes that take the reduction skeleton down each of its paths, to interpret and to compile."""
 
 import contextlib
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -54,3 +55,39 @@ def interpreted(function, *arguments):
 def value_and_pullback(function, cotangents, *arguments):
     outputs, pull = jax.vjp(function, *arguments)
     return outputs, pull(cotangents)
+
+
+def _both_passes(op, *operands):
+    out, pull = jax.vjp(op, *operands)
+    return out, pull(-out)
+
+
+def call(name, case, where=None):
+    """Returns a function that runs an op's kernels, backward too, then its arguments."""
+    op = functools.partial(getattr(jaxops, name), axis=case.axes, implementation="pallas")
+    operands = [jax.ShapeDtypeStruct(case.shape, case.dtype)]
+    if where is not None:
+        op = functools.partial(op, where=where)
+    parameters = {"layer_norm": 2, "rms_norm": 1}.get(name, 0)
+    operands += [jax.ShapeDtypeStruct(case.slice_shape, jnp.float32)] * parameters
+    has_backward = parameters or name in ("softmax", "log_softmax", "logsumexp")
+    return functools.partial(_both_passes, op) if has_backward else op, *operands
+
+
+# Sizes at which the kernels are used, in every plan. All have aligned rows.
+LARGE = [
+    ("sum", Case((8192, 8192), (1,))),
+    ("max_with_index", Case((8192, 8192), (0,), "bfloat16")),
+    ("vector_norm", Case((2**28,), (0,))),
+    ("softmax", Case((65536, 1024), (1,), "bfloat16")),
+    ("log_softmax", Case((4096, 131072), (1,))),
+    ("layer_norm", Case((16384, 4096), (1,), "bfloat16")),
+    ("rms_norm", Case((8192, 8192), (1,), "bfloat16")),
+    ("rms_norm", Case((8192, 16384), (1,), "bfloat16")),
+]
+
+
+def resource_rows():
+    """Yields the rows of the table in docs/reduction-kernels.md."""
+    for name, case in LARGE:
+        yield "H100", f"{case.dtype} {list(case.shape)}, axis {case.axes[0]}", *call(name, case)

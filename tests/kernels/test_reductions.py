@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from benchmarks.gpu import reductions as benchmark
 from pallas_kernels import reductions
 from tests.kernels.slice_cases import CASES, interpreted, small_gpu
 from tests.support import as_float64, assert_close
@@ -54,6 +55,10 @@ def test_the_first_of_equal_maxima_wins(rng, case):
 
 @pytest.mark.parametrize("op", FORMULAS)
 def test_each_combining_step_on_split_slices(rng, op):
+    if op.startswith("mul") and jax.__version_info__ < (0, 12):
+        with pytest.raises(ValueError, match=r"from jax 0\.12"):
+            interpreted(pallas(jaxops.reduce_tensor, op=op), np.ones(8, np.float32))
+        return
     x = (rng.choice([-1, 1], (2, 20_004)) * rng.uniform(0.99, 1.01, (2, 20_004))).astype("float32")
     x[1, -1], x[0, 5] = 0, -3
     actual = interpreted(pallas(jaxops.reduce_tensor, op=op, axis=1), x)
@@ -64,8 +69,8 @@ def test_each_combining_step_on_split_slices(rng, op):
 @pytest.mark.parametrize(
     ("nan_propagation", "values", "indices"),
     [
-        ("propagate_nan", [NAN, NAN, -INF, 9], [1, 0, 0, -1]),
-        ("not_propagate_nan", [7, -INF, -INF, 9], [2, -1, 0, -1]),
+        ("propagate_nan", [NAN, NAN, -INF, 9], [1, 0, 0]),
+        ("not_propagate_nan", [7, -INF, -INF, 9], [2, -1, 0]),
     ],
 )
 def test_nan_and_infinity(length, nan_propagation, values, indices):
@@ -74,7 +79,7 @@ def test_nan_and_infinity(length, nan_propagation, values, indices):
     options = {"indices": "flattened_indices", "nan_propagation": nan_propagation}
     actual = interpreted(pallas(jaxops.reduce_tensor, op="max", axis=1, **options), x)
     np.testing.assert_array_equal(actual[0], values)
-    np.testing.assert_array_equal(actual[1], [*indices[:3], length - 1])
+    np.testing.assert_array_equal(actual[1], [*indices, length - 1])
 
 
 @pytest.mark.parametrize("length", [2, 20_001])
@@ -164,3 +169,11 @@ def test_refusals(shape, options, reason):
     x = jax.ShapeDtypeStruct(shape, options.pop("x"))
     where = jax.ShapeDtypeStruct(options.pop("where"), bool) if "where" in options else None
     assert reason in reductions.refusal(x, where, **options)
+
+
+def test_the_benchmark_runs(capsys):
+    with jaxops.interpret_kernels():
+        benchmark.run(tiny=True)
+    printed = capsys.readouterr().out
+    assert all(f"| {case.op} " in printed for case in benchmark.CASES)
+    assert "| layer_norm backward " in printed
