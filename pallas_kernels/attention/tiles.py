@@ -75,12 +75,15 @@ def _wgmma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
 
 
 def _mma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
+    # A thread has 255 registers. Each size is the largest with which ptxas does not spill.
     if kind == "decode":
         return [Tiles(64, 64, 2), Tiles(64, 64, 1)]
-    # One stage, since the key's tile loads while the value's is used, and the other way round;
-    # the memory saved lets a second block share the multiprocessor.
     if kind == "forward":
         # Each warp reads the whole streamed tile, so more rows mean fewer reads for each product.
-        return [Tiles(128 if widest <= 64 and not biased else 64, 64, 1)]
-    columns = 64 if widest <= (64 if kind == "dkv" else 128) else 32
+        rows = 128 if widest <= 64 and not biased else 64
+        # One stage, since the key's tile loads while the value's is used, and the other way round.
+        # The memory saved lets a second block share the multiprocessor.
+        return [Tiles(rows, 64 if widest <= 128 else 32, 1)]
+    # Two stages, since a backward step needs all its tiles at once.
+    columns = 64 if widest <= 64 else 32
     return [Tiles(64, columns, 2), Tiles(64, columns, 1)]

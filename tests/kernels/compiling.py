@@ -25,6 +25,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.sharding import AxisType
 
 from pallas_kernels.gpus import limits
 
@@ -70,8 +71,11 @@ def missing_wheels():
     return [name for name in WHEELS if not any(importlib.metadata.distributions(name=name))]
 
 
-def compile_for(gpu, function, *arguments):
+def compile_for(gpu, function, *arguments, specs=None, axis_type=AxisType.Auto):
     """Compiles `function` for a GPU in `GPUS`. Of the arguments, only shapes and types count.
+
+    Given `specs`, a `PartitionSpec` for each argument, it compiles for two such GPUs, along a mesh
+    axis named "device" of the given type.
 
     Raises:
         AssertionError: if a kernel needs more shared memory than the GPU has.
@@ -80,9 +84,9 @@ def compile_for(gpu, function, *arguments):
         context = multiprocessing.get_context("spawn")
         _workers[gpu] = concurrent.futures.ProcessPoolExecutor(1, context)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-    x64 = jax.config.jax_enable_x64
+    request = (gpu, function, shapes, specs, axis_type, jax.config.jax_enable_x64)
     try:
-        program = _workers[gpu].submit(_compile, gpu, function, shapes, x64).result()
+        program = _workers[gpu].submit(_compile, *request).result()
     except concurrent.futures.BrokenExecutor:
         del _workers[gpu]  # The compiler aborted; the next call gets a new worker.
         raise
@@ -97,7 +101,7 @@ def stop_workers():
 
 
 @functools.cache
-def _device(gpu):
+def _devices(gpu, count):
     (major, minor), resources = GPUS[gpu], limits(GPUS[gpu])
     description = f"""
         platform_name: "CUDA"
@@ -128,8 +132,8 @@ def _device(gpu):
         }}
     """
     return topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
-    ).devices[0]
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
+    ).devices
 
 
 @contextlib.contextmanager
@@ -165,13 +169,17 @@ def _numbered_kernels():
         yield sizes
 
 
-def _compile(gpu, function, shapes, x64):
+def _compile(gpu, function, shapes, specs, axis_type, x64):
     os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_SASS="1")
-    device = _device(gpu)
-    place = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("device",)), jax.P())
-    shapes = jax.tree.map(lambda x: x.update(sharding=place), shapes)
+    devices = _devices(gpu, 1 if specs is None else 2)
+    mesh = jax.sharding.Mesh(np.array(devices), ("device",), axis_types=(axis_type,))
+
+    def placed(argument, spec):
+        return jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, spec)), argument)
+
+    shapes = [placed(*pair) for pair in zip(shapes, specs or [jax.P()] * len(shapes), strict=True)]
     jax.clear_caches()
-    with jax.default_device(device), jax.enable_x64(x64), _numbered_kernels() as sizes:
+    with jax.default_device(devices[0]), jax.enable_x64(x64), _numbered_kernels() as sizes:
         lowered = jax.jit(function).lower(*shapes)
     with tempfile.TemporaryFile("w+") as file:
         with _printed_to(file):

@@ -20,6 +20,10 @@ class _Unserved(pytest.File):
         pytest.skip(_GPU_OR_REASON, allow_module_level=True)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_jax: a kernel test to run on each jax that is served")
+
+
 def pytest_pycollect_makemodule(module_path, parent):
     if isinstance(_GPU_OR_REASON, str):
         return _Unserved.from_parent(parent, path=module_path)

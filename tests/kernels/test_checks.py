@@ -13,6 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import jaxops
 from pallas_kernels.launch import WARPGROUP_AXIS, launch
 
+pytestmark = pytest.mark.every_jax
+
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 MATRIX = np.random.default_rng(0).integers(-4, 4, (64, 64)).astype(np.float16)
 SQUARE = MATRIX.astype(np.float32) @ MATRIX.astype(np.float32)

@@ -1,0 +1,1 @@
+"""Benchmarks of the Pallas kernels on an NVIDIA GPU: `python -m benchmarks.gpu`."""

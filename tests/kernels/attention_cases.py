@@ -1,0 +1,97 @@
+"""Calls of attention, each with a GPU on which it is both interpreted and compiled."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.attention.cases import make_case, named_cases
+from tests.kernels.compiling import GPUS
+
+F16, BF16 = jnp.float16, jnp.bfloat16
+# Two blocks of queries and three steps of keys on an H100, so that the pipeline wraps round.
+SUITE = named_cases(150, 277, 24, F16)
+
+
+def _case(*sizes, **options):
+    return functools.partial(make_case, *sizes, **options)
+
+
+_CASES = {
+    **{f"H100-{name}": case for name, case in SUITE.items()},
+    # Blocks with inner tiles, which are not masked, and with tiles skipped at either end.
+    "H100-long_window": _case((), 520, 520, 1, 1, 128, BF16, local_window_size=(300, 0)),
+    # One consumer, and separate kernels for dk and dv.
+    "H100-head_256": _case((), 70, 140, 1, 1, 256, F16, value_size=130, scale=-0.05, sinks=True),
+    "A100-left_padded_offset": SUITE["left_padded_offset"],
+    "A100-bias_mask_cap": SUITE["bias_mask_cap"],
+    "L4-head_256": _case(
+        (), 130, 130, 2, 1, 256, BF16, is_causal=True, heads_first=True, return_residual=True
+    ),
+    "B200-shared_keys": _case(
+        (2,), 70, 200, 1, 1, 7, F16, key_batch=(1,), bias=(2, 1, 1, 1), logits_soft_cap=1000.0
+    ),
+}
+# These are about the forward pass: the backward one is the same for any number of queries.
+_DECODING = {
+    # Splits, of which one row leaves some idle; a last tile that slides back; a bias by the head.
+    "A100-splits": _case(
+        (2,),
+        1,
+        1031,
+        6,
+        2,
+        80,
+        F16,
+        key_value_seq_lengths=np.array([1030, 70]),
+        key_start=np.array([[130], [3]]),
+        bias=(1, 6, 1, 1031),
+        sinks=True,
+        return_residual=True,
+    ),
+    # More rows than one tile, and a mask with a row for each.
+    "RTX PRO 6000-many_rows": _case(
+        (1,),
+        23,
+        601,
+        3,
+        1,
+        128,
+        BF16,
+        is_causal=True,
+        query_offset=np.array([-2]),
+        mask=(1, 1, 23, 601),
+        heads_first=True,
+    ),
+    "H100-whole_cache": _case((), 2, 1024, 4, 2, 256, F16, value_size=32, scale=0.0),
+}
+_ON_EVERY_JAX = ("H100-left_padded_offset", "H100-decode", "A100-bias_mask_cap")
+# Their kernels differ from those of "H100-left_padded_offset" in the arrays' lengths alone.
+_SAME_KERNELS = [
+    f"H100-{x}" for x in ("causal_grouped", "lengths_residual", "scattered_ranges", "segments")
+]
+
+
+def _parameter(name, case):
+    gpu, label = name.split("-")
+    marks = [pytest.mark.every_jax] if name in _ON_EVERY_JAX else []
+    return pytest.param(gpu, case, id="sm{}{}-{}".format(*GPUS[gpu], label), marks=marks)
+
+
+CASES = [_parameter(*item) for item in _CASES.items()]
+DISTINCT_KERNELS = [_parameter(*item) for item in _CASES.items() if item[0] not in _SAME_KERNELS]
+DECODING = [_parameter(*item) for item in _DECODING.items()]
+
+
+def forward(case, *arrays):
+    return case.ours("pallas")(*arrays)
+
+
+def forward_and_backward(case, *arrays):
+    """Differentiates every result with respect to all but the bias."""
+    named = dict(zip(case.arrays, arrays, strict=True))
+    moving = {name: x for name, x in named.items() if name != "bias"}
+    results, pull = jax.vjp(lambda xs: forward(case, *(named | xs).values()), moving)
+    return pull(results)

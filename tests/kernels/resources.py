@@ -1,0 +1,81 @@
+"""Writes the tables of registers and shared memory in docs/: `python -m tests.kernels.resources`.
+
+A table lies between two marker lines in its page. `TABLES` says what each one compiles.
+"""
+
+import functools
+import importlib.metadata
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from tests.kernels import compiling, slice_cases
+
+DOCS = pathlib.Path(__file__).parents[2] / "docs"
+_MARKED = re.compile(r"(<!-- resources: start -->\n).*?(<!-- resources: end -->)", re.DOTALL)
+_COUNTED = ("HGMMA", "HMMA", "UTMALDG", "LDGSTS", "LD.E.128")
+
+
+def _training_step(query, key, value):
+    attend = functools.partial(jaxops.dot_product_attention, is_causal=True)
+    out, pull = jax.vjp(attend, query, key, value)
+    return pull(out)
+
+
+def _decoding_step(query, key, value, position):
+    return jaxops.dot_product_attention(query, key, value, is_causal=True, query_offset=position)
+
+
+def training(size):
+    """Returns causal attention's forward and backward pass, then its arguments."""
+    return _training_step, *[jax.ShapeDtypeStruct((4, 4096, 16, size), jnp.bfloat16)] * 3
+
+
+def decoding(size, length=32768):
+    """Returns one token's attention to a cache, then its arguments."""
+    query = jax.ShapeDtypeStruct((8, 1, 32, size), jnp.bfloat16)
+    cache = jax.ShapeDtypeStruct((8, length, 8, size), jnp.bfloat16)
+    return _decoding_step, query, cache, cache, jax.ShapeDtypeStruct((8,), jnp.int32)
+
+
+def _attention_rows():
+    for gpu in compiling.GPUS:
+        for size in (64, 128, 256) if gpu in ("H100", "A100") else (128,):
+            yield gpu, f"head size {size}", *training(size)
+            yield gpu, f"head size {size}", *decoding(size)
+
+
+# By page: a function that yields (GPU, label, the function to compile, *its arguments).
+TABLES = {"kernels.md": _attention_rows, "reduction-kernels.md": slice_cases.resource_rows}
+
+
+def table(rows):
+    lines = [
+        "| GPU | call | kernel | registers | spilled, B | shared memory, KiB | instructions |",
+        "|---|---|---|--:|--:|--:|---|",
+    ]
+    for gpu, label, *call in rows:
+        for kernel in compiling.compile_for(gpu, *call):
+            counts = kernel.instructions
+            cells = [gpu, label, f"`{kernel.name}`", kernel.registers, kernel.spilled_bytes]
+            cells += [f"{kernel.shared_memory / 1024:.0f}", ", ".join(filter(counts.get, _COUNTED))]
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    ptxas = importlib.metadata.version("nvidia-cuda-nvcc")
+    return "\n".join([*lines, "", f"Compiled by jax {jax.__version__} and ptxas {ptxas}.", ""])
+
+
+def main(pages):
+    for name in pages or TABLES:
+        page, text = DOCS / name, table(TABLES[name]())
+        page.write_text(_MARKED.sub(rf"\1{text}\2", page.read_text()))
+    compiling.stop_workers()
+
+
+if __name__ == "__main__":
+    import sys
+
+    # By name, so that the workers can import the functions.
+    importlib.import_module("tests.kernels.resources").main(sys.argv[1:])
