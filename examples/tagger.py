@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from tqdm import trange
+from tqdm import trange  # type: ignore[import-untyped, unused-ignore]
 
 import jaxops
 

@@ -21,7 +21,13 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.ops.parameters import as_optional_parameter, as_parameter
-from jaxops.ops.sequence_batch import as_lengths, as_sequences, over_batch, within_lengths
+from jaxops.ops.sequence_batch import (
+    allowing_gathers,
+    as_lengths,
+    as_sequences,
+    over_batch,
+    within_lengths,
+)
 from jaxops.xla.crf import best_path, finite_max, log_sum_exp, messages
 
 
@@ -220,7 +226,9 @@ def _crf(
         None if lengths is None else jnp.broadcast_to(lengths, batch),
         *jax.tree.map(lambda x: jnp.broadcast_to(x, shape[:-1]), (mask, tags)),
     )
-    return over_batch(rows, batch, batched, scores[1:], num_results=2 if task is _decode else 1)
+    return over_batch(
+        allowing_gathers(rows), batch, batched, scores[1:], num_results=2 if task is _decode else 1
+    )
 
 
 def _decode(scores: _Scores, valid: Array, _: None) -> tuple[Array, Array]:

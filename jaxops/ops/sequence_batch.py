@@ -71,3 +71,23 @@ def over_batch(
     if sharding.is_explicitly_sharded(arrays):
         return sharding.on_explicit_shards(flat, signature, arrays)
     return flat(*arrays)
+
+
+def allowing_gathers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a function of unsplit arrays index a shared table, under any `vmap`.
+
+    If the mapped axis is split over an Explicit mesh axis, JAX cannot type such a gather.
+    """
+
+    def wrapper(*args: Any) -> Any:
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None:
+            return function(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
+            whole = jax.sharding.PartitionSpec()
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)(
+                *args
+            )
+
+    return wrapper

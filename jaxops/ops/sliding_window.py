@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype, clamp_positions
 from jaxops.core.tracing import compiled
-from jaxops.ops.sequence_batch import over_batch
+from jaxops.ops.sequence_batch import allowing_gathers, over_batch
 from jaxops.reference import sliding_window as reference
 from jaxops.xla import sliding_window as xla
 
@@ -36,7 +36,7 @@ def window_product(
         finite = jnp.isfinite(lax.stop_gradient(a.sum() + b.sum()))
         return [lax.cond(finite, banded, by_slot, *operands).astype(dtype)]
 
-    return over_batch(rows, a.shape[:-3], (a, b), dilation, num_results=1)[0]
+    return over_batch(allowing_gathers(rows), a.shape[:-3], (a, b), dilation, num_results=1)[0]
 
 
 @compiled

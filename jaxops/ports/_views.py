@@ -147,8 +147,7 @@ def read(buffer: Array, view: Pattern) -> Array:
 
 def add_into(buffer: Array, view: Pattern, values: Array) -> Array:
     """Adds `values`, in their own type, to a view with positive strides and no overlap."""
-    # Finish reading before writing, or XLA protects the source with a copy of the whole buffer.
-    values = lax.optimization_barrier(jnp.broadcast_to(values, view.shape))
+    values = jnp.broadcast_to(values, view.shape)
     (low, high), (stride, *others) = _extent(view), view.strides or (1,)
     if others or stride > _DENSE_STRIDE:
         updated = lax.optimization_barrier((read(buffer, view) + values).astype(buffer.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import accumulation_dtype, as_array
@@ -188,6 +188,9 @@ def _update(buffer: Array, source_buffer: Array | None, *, joint: Joint, general
     values = _views.read(buffer if source_buffer is None else source_buffer, source)
     if general:
         values = _fit_to_target(values, joint.axes)
+    if source_buffer is None:
+        # Finish reading before writing, or XLA protects the source by copying the whole buffer.
+        values = lax.optimization_barrier(values)
     return _views.add_into(buffer, target, values)
 
 

@@ -109,8 +109,8 @@ def run_cell(
             "recurrent_backward", functools.partial(walk_back, wanted), signature, arrays
         )
 
-    passes = forward, backward, functools.partial(walk, _walk_narrow)
-    return differentiable(*map(with_current_settings, passes))(*operands)[:num_results]
+    passes: Any = forward, backward, functools.partial(walk, _walk_narrow)
+    return differentiable(*(with_current_settings(p) for p in passes))(*operands)[:num_results]
 
 
 def _labels(ndim: int, batch_axis: int | None) -> Labels:

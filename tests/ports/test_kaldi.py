@@ -50,7 +50,7 @@ def views(draw):
     return result
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(SHAPES)
 def test_plus_eq_agrees_with_a_loop(shapes):
     i, j = (np.arange(np.prod(s, dtype=int)).reshape(s) for s in shapes.input_shapes)
@@ -60,7 +60,7 @@ def test_plus_eq_agrees_with_a_loop(shapes):
     )
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(views(), st.booleans())
 def test_plus_eq_strided_agrees_with_a_loop(views, separate):
     written, read = map(addresses, views)

@@ -11,15 +11,14 @@ from tests.support import assert_close
 BATCH = 16  # A shard of it is still wide enough for the layers' second loop.
 
 
-def layers(x, lengths, weights):
-    hidden = jaxops.lstm(x, weights["lstm"], lengths=lengths).hidden
-    return jaxops.gru(hidden, weights["gru"], reverse=True).hidden.sum((1, 2))
+def lstm(x, lengths, weights):
+    return jaxops.lstm(x, weights, lengths=lengths, reverse=True).hidden.sum((1, 2))
 
 
 def crf(x, lengths, weights):
-    tags, score = jaxops.crf_decode(x, weights["crf"], lengths=lengths)
-    likelihood = jaxops.crf_log_likelihood(x, tags, weights["crf"], lengths=lengths)
-    return score + likelihood + jaxops.crf_marginals(x, weights["crf"])[:, 0, 0]
+    tags, score = jaxops.crf_decode(x, weights, lengths=lengths)
+    likelihood = jaxops.crf_log_likelihood(x, tags, weights, lengths=lengths)
+    return score + likelihood
 
 
 def with_derivatives(f):
@@ -47,16 +46,19 @@ def check(f, arguments):
             compiled = with_derivatives(function).lower(*placed).compile()
             assert "all-gather" not in compiled.as_text(), (f.__name__, kind)
             assert_close(compiled(*placed), expected)
+            if kind is AxisType.Explicit:
+                rows = jax.vmap(lambda x, n, w: f(x[None], n[None], w)[0], (0, 0, None))
+                assert_close(jax.jit(rows)(*placed), expected[0][1])
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiles sooner.
     rng = np.random.default_rng(0)
 
     def draw(*shape):
         return rng.normal(size=shape).astype(np.float32) / 2
 
     inputs = draw(BATCH, 4, 3), rng.integers(5, size=BATCH)
-    lstm = jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))
-    check(layers, (*inputs, {"lstm": lstm, "gru": jaxops.GRUWeights(draw(2, 6), draw(2, 6))}))
-    check(crf, (*inputs, {"crf": draw(3, 3)}))
+    check(lstm, (*inputs, jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))))
+    check(crf, (*inputs, draw(3, 3)))

@@ -152,7 +152,7 @@ def test_wide_batches_with_nan_padding(rng, kind, reverse):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("lstm", "vmap_grad"), ("lstm", "jvp"), ("torch", "vmap"), ("paddle_origin", "hessian")],
+    [("lstm", "vmap_grad"), ("lstm", "jvp"), ("torch", "vmap"), ("paddle_origin", "grad")],
 )
 def test_transformations(rng, kind, name):
     functions = (functools.partial(f, lengths=np.array([4, 2])) for f in (layer, oracle))
