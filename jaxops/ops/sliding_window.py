@@ -12,7 +12,7 @@ from jaxops.ops.sequence_batch import allowing_gathers, over_batch
 from jaxops.reference import sliding_window as reference
 from jaxops.xla import sliding_window as xla
 
-# With fewer slots the blocks are too small for a matrix product to repay sorting the steps.
+# With fewer slots the banded form gains little, and its sorted copies outweigh the scores.
 _BANDED_SLOTS = 16
 
 

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from jaxops.core.arguments import static_int
 
-# Up to this stride a vector touches every cache line of its span, so rewriting the whole span
-# with vector instructions is faster than a scatter.
-_DENSE_STRIDE = 16
+# Up to about this stride, rewriting a vector's whole span is as fast as a scatter, and needs no
+# array of indices. Beyond it the span's length dominates.
+_DENSE_STRIDE = 8
 
 
 @jax.tree_util.register_static
