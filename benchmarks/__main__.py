@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the cases whose name holds this")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
     parser.add_argument("--json", type=Path, help="also write the times to this file")
+    parser.add_argument("--chart", type=Path, help="draw the attention suite into this file")
     args = parser.parse_args()
 
     pin_xla_threads()
@@ -54,6 +55,8 @@ def main() -> None:
             print(f"\n## {name}\n\n{table(rows)}\n", flush=True)
             if hasattr(suite, "notes") and not args.match:
                 print("\n".join(suite.notes()), flush=True)
+    if args.chart and "attention" in results and not args.match:
+        importlib.import_module("benchmarks.chart").draw(results["attention"], args.chart)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
 

@@ -16,7 +16,7 @@ def attention(
     gradient: bool = False,
     bfloat16: bool = False,
 ) -> Callable[[], Any]:
-    """Returns the call. `extra` is the output's cotangent with `gradient`, else the keys' lengths."""
+    """Returns the call. `extra` is the cotangent with `gradient`, else the keys' lengths."""
     torch = importlib.import_module("torch")
     inputs = [
         (x.bfloat16() if bfloat16 else x).requires_grad_(gradient) for x in (query, key, value)

@@ -29,7 +29,7 @@ def _to_numpy(result: Any) -> list[Any]:
 
 
 def main() -> None:
-    """Answers ("load", factory, arrays, keywords) with results, and ("time", budget) with a time."""
+    """Answers ("load", factory, arrays, keywords) with results, ("time", budget) with a time."""
     torch = importlib.import_module("torch")
 
     def reply(value: object) -> None:

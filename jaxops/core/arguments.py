@@ -47,7 +47,8 @@ def as_positions(x: Any, name: str, *, low: int | None = None, high: int | None 
         A tracer as it is, else a NumPy array, whose values `is_concrete` lets the caller read.
         Pass either through `clamp_positions` before any arithmetic.
     """
-    if not is_concrete(x):
+    # An array that spans several hosts cannot be read on one.
+    if not is_concrete(x) or not getattr(x, "is_fully_addressable", True):
         x = as_array(x, name)
     else:
         x = np.asarray(x)

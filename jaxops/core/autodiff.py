@@ -124,11 +124,11 @@ class _Passes:
 def _jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """Returns the tangent of `function`, holding still the arguments with a symbolic zero."""
     leaves, tree = jax.tree.flatten(primals)
-    tangents = tree.flatten_up_to(tangents)
+    tangents = jax.tree.leaves(tangents, lambda t: isinstance(t, ad.Zero))
     moving = [not isinstance(t, SymbolicZero | ad.Zero) for t in tangents]
 
     def of_moving(*live: Array) -> Any:
-        return function(*tree.unflatten(_put(leaves, moving, live)))
+        return function(*jax.tree.unflatten(tree, _put(leaves, moving, live)))
 
     return jax.jvp(of_moving, _pick(leaves, moving), _pick(tangents, moving))[1]
 
@@ -157,7 +157,8 @@ def _transpose(
         return [None] * len(operands)
     gradients = pull(operands[:num_known], given)
     linear = map(ad.is_undefined_primal, operands[num_known:])
-    return [None] * num_known + [g if f else None for g, f in zip(gradients, linear, strict=True)]
+    d_tangents = (g if flag else None for g, flag in zip(gradients, linear, strict=True))
+    return [*[None] * num_known, *d_tangents]
 
 
 def _batch(

@@ -57,6 +57,7 @@ class Op:
         broadcasts: whether all operands share leading batch axes, on which all but the first
             may have size 1. `vmap` then adds a batch axis and leaves the kernel as it is.
         saving: options that are set for a forward pass that a backward pass may follow.
+        why_no_pallas: what `explain` says where `pallas` is None.
     """
 
     reference: Function
@@ -66,6 +67,11 @@ class Op:
     twin: Function | None = None
     broadcasts: bool = False
     saving: Mapping[str, Any] | None = None
+    why_no_pallas: str = "this op has no Pallas kernel"
+
+    def without_kernels(self, reason: str) -> "Op":
+        """Returns the op for a call that only the formula should take, and why."""
+        return dataclasses.replace(self, xla=self.reference, pallas=None, why_no_pallas=reason)
 
 
 def run(
@@ -107,7 +113,7 @@ class _Call:
 
     def __init__(self, op: Op, name: str, options: Mapping[str, Any], named: bool) -> None:
         self.op, self.name, self.options, self.named = op, name, options, named
-        self.gpu = target_gpu() if op.pallas else "this op has no Pallas kernel"
+        self.gpu = target_gpu() if op.pallas else op.why_no_pallas
 
     @property
     def pallas(self) -> Any:
@@ -129,7 +135,7 @@ class _Call:
     def plain(self, function: Function, *operands: Array | None) -> Sequence[Array]:
         arrays, tree = jax.tree.flatten(operands)
         return sharding.with_inferred_shardings(
-            lambda *xs: function(*tree.unflatten(xs), **self.options),
+            lambda *xs: function(*jax.tree.unflatten(tree, xs), **self.options),
             self._signature(operands),
             arrays,
         )
@@ -138,7 +144,7 @@ class _Call:
         arrays, tree = jax.tree.flatten(operands)
 
         def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
-            return self._pass("forward", on_gpu, on_cpu)(*tree.unflatten(xs), **overrides)
+            return self._pass("forward", on_gpu, on_cpu)(*jax.tree.unflatten(tree, xs), **overrides)
 
         broadcasts = range(1, len(arrays))
         return self._launch(self.name, function, self._signature(operands), broadcasts, arrays)
@@ -159,7 +165,9 @@ class _Call:
         arrays, tree = jax.tree.flatten((operands, tuple(outputs), cotangents))
 
         def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
-            gradients = self._pass("backward", on_gpu, on_cpu)(*tree.unflatten(xs), wanted=wanted)
+            gradients = self._pass("backward", on_gpu, on_cpu)(
+                *jax.tree.unflatten(tree, xs), wanted=wanted
+            )
             return [g for g, flag in zip(gradients, wanted, strict=True) if flag]
 
         inputs, results = self._signature(operands)

@@ -33,7 +33,7 @@ def keep_mask(seeds: Array, num_queries: int, num_keys: int, rate: float) -> Arr
 
 def drop(x: Array, keep: Array, rate: float) -> Array:
     """Zeroes `x` outside `keep`, and rescales the rest so that the mean is unchanged."""
-    return jnp.where(keep, x * (1 / (1 - rate) if rate < 1 else 0), 0)
+    return jnp.where(keep, x * (1 / (1 - rate)), 0)
 
 
 def _mix(x: Array) -> Array:

@@ -88,7 +88,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def traced(tracers: dict[int, Any]) -> None:
-        args, kwargs = tree.unflatten(tracers.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [tracers.get(i, x) for i, x in enumerate(leaves)])
         fn(*args, **kwargs)
 
     choices: list[Choice] = []

@@ -57,11 +57,12 @@ def call_kernel(call: KernelCall, operands: Sequence[Array]) -> Sequence[Array]:
 def _trace(call: KernelCall, operands: Sequence[Any], on_cpu: bool, partition: bool) -> Any:
     # Bare shapes: inside the kernel nothing need be marked as varying over `shard_map` axes.
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+    function: sharding.Function
     function = jax.named_call(functools.partial(call.function, on_cpu), name=call.name)
     jaxpr = jax.make_jaxpr(function)(*shapes)
     # The Pallas interpreter works through ordered callbacks, which cannot be partitioned.
     if partition and not jaxpr.effects:
-        function = sharding.on_auto_shards(function, call.signature, shapes, jaxpr.out_avals)
+        function = sharding.on_auto_shards(function, call.signature, jaxpr)
         jaxpr = jax.make_jaxpr(function)(*shapes)
     return jaxpr
 

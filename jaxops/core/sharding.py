@@ -6,6 +6,7 @@ builds a `shard_map` for Explicit meshes, where shardings are part of an array's
 `custom_partitioning` for Auto meshes, where only the compiler knows them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
 Labels: TypeAlias = tuple[str | None, ...]
@@ -73,11 +75,14 @@ def on_explicit_shards(
     operand_specs = _specs(signature.operands, split)
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = [jax.sharding.reshard(x, s) for x, s in zip(arrays, operand_specs, strict=True)]
+        if not split:
+            return function(*arrays)
         return jax.shard_map(
             _summing_shards(function, signature, split),
             in_specs=operand_specs,
             out_specs=_specs(signature.results, split),
-            axis_names=frozenset(mesh.explicit_axes),
+            # The other axes stay free for the compiler, or for a `vmap` over a sharded axis.
+            axis_names=frozenset(itertools.chain(*split.values())),
             check_vma=False,
         )(*arrays)
 
@@ -100,10 +105,9 @@ def with_inferred_shardings(
 def on_auto_shards(
     function: Function,
     signature: Signature,
-    operands: Sequence[Any],
-    results: Sequence[Any],
+    whole: Any,
 ) -> Function:
-    """Teaches the compiler to run `function` on each shard of operands with these shapes."""
+    """Teaches the compiler to run `function` on each shard. `whole` is its jaxpr on one device."""
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
         split = _split(signature, mesh, operands, [x.sharding for x in operands])
@@ -114,8 +118,10 @@ def on_auto_shards(
         local = _summing_shards(function, signature, split)
         return mesh, local, shardings(signature.results), shardings(signature.operands)
 
-    partitioned: Any = custom_partitioning(lambda *xs: tuple(function(*xs)))
-    rule, factors = _shardy_rule(signature, operands, results)
+    # `custom_partitioning` refuses a function with array constants, unless a `jit` holds them.
+    on_one_device = jax.jit(jaxpr_as_fun(whole))
+    partitioned: Any = custom_partitioning(lambda *xs: tuple(on_one_device(*xs)))
+    rule, factors = _shardy_rule(signature, whole.in_avals, whole.out_avals)
     partitioned.def_partition(partition=partition, sharding_rule=rule, **factors)
     return partitioned
 
@@ -158,7 +164,7 @@ def _specs(labels: Sequence[Labels], split: _MeshAxes) -> tuple[PartitionSpec, .
 
 
 def _summing_shards(function: Function, signature: Signature, split: _MeshAxes) -> Function:
-    """Sums each result over the split labels that it lacks, as a shared operand's gradient needs."""
+    """Sums each result over the split labels that it lacks, as a shared gradient needs."""
 
     def local(*arrays: Array) -> tuple[Array, ...]:
         results = []

@@ -81,7 +81,7 @@ def _ring_attention(
     arrays: Arrays, *, options: Options, residual: bool, implementation: Implementation | None
 ) -> Array | AttentionResult:
     operands, ring = make_operands(arrays, options), _Ring(options, implementation)
-    forward, backward = map(with_current_settings, (ring.forward, ring.backward))
+    forward, backward = with_current_settings(ring.forward), with_current_settings(ring.backward)
     sinkless = vary_like(operands._replace(sinks=None), lax.axis_index(ring.axis))
     out, lse = differentiable(forward, backward, forward)(*sinkless)
     if operands.sinks is not None:

@@ -1,6 +1,5 @@
 """The one form of attention that every implementation takes, and the implementations."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -114,10 +113,9 @@ def attend(
     implementation: Implementation | None,
 ) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp if `return_residual`, else a placeholder."""
-    if not all(math.prod(x.shape) for x in operands[:3]):
-        implementation = "reference"  # No kernel need cope with an empty axis.
+    empty = any(x.size == 0 for x in operands[:3])
     out, lse = run(
-        _ATTENTION,
+        _ATTENTION.without_kernels("an axis is empty") if empty else _ATTENTION,
         "dot_product_attention",
         operands,
         implementation,

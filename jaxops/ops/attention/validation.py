@@ -42,13 +42,13 @@ class Options(NamedTuple):
 
 def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Sizes:
     """Checks that query, key and value fit together."""
-    for name, x, time, heads, size in (
+    for name, x, time, head, size in (
         ("query", query, "T", "N", "H"),
         ("key", key, "S", "K", "H"),
         ("value", value, "S", "K", "Hv"),
     ):
         if x.ndim < 3:
-            form = f"{heads}, {time}, {size}" if heads_first else f"{time}, {heads}, {size}"
+            form = f"{head}, {time}, {size}" if heads_first else f"{time}, {head}, {size}"
             raise ValueError(
                 f"{name} must have shape [..., {form}], got {x.shape}; "
                 "for a single head, add an axis of size 1"
@@ -68,7 +68,7 @@ def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Siz
     if heads % key_heads if key_heads else heads:
         raise ValueError(
             f"query has {heads} heads, which is not a multiple of key's {key_heads} heads; give "
-            f"each key head an equal group, and check that heads_first={heads_first} fits the layout"
+            f"each key head an equal group, and check the layout: heads_first={heads_first}"
         )
     batches = [x.shape[:-3] for x in (query, key, value)]
     try:
@@ -149,17 +149,18 @@ def _read_window(size: Any, is_causal: bool) -> Window:
 
 
 def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
+    queries, keys = sizes.all_queries, sizes.keys
     if offset is not None:
         # Only the two offsets that shapes alone give are static. Were every concrete one, an
         # eager decoding loop would compile at each step.
-        usual = (0, sizes.keys - sizes.all_queries)
-        return offset if isinstance(offset, int) and offset in usual and sizes.queries > 1 else None
-    if window != (None, None) and sizes.all_queries != sizes.keys:
+        usual = (0, keys - queries)
+        return offset if isinstance(offset, int) and offset in usual and queries > 1 else None
+    if window != (None, None) and queries != keys:
         raise ValueError(
-            f"is_causal or local_window_size with {sizes.all_queries} queries and {sizes.keys} keys "
-            "needs query_offset, the key position of the first query: pass query_offset=0 to align "
-            f"the starts (as jax.nn does), or query_offset={sizes.keys - sizes.all_queries} (S - T) to "
-            "align the ends, as in decoding"
+            f"is_causal or local_window_size with {queries} queries and {keys} keys needs "
+            "query_offset, the key position of the first query: pass query_offset=0 to align the "
+            f"starts (as jax.nn does), or query_offset={keys - queries} (S - T) to align the ends, "
+            "as in decoding"
         )
     return 0
 

@@ -61,8 +61,9 @@ def forward(problem: Problem, plan: Plan) -> Array:
         return lax.fori_loop(0, len(indices), functools.partial(attend, widths[0], indices), out)
 
     first, end = jax.vmap(lambda i: Tile(problem, plan, i).key_span())(indices)
-    order = jnp.argsort(end - first)
-    bounds = ((end - first)[:, None] <= np.array([0, *widths])).sum(0)
+    spans = jnp.subtract(end, first)
+    order = jnp.argsort(spans)
+    bounds = (spans[:, None] <= np.array([0, *widths])).sum(0)
     # A loop for each width, since XLA may copy the whole output into and out of a `switch`.
     for i, width in enumerate(widths):
         out = lax.fori_loop(bounds[i], bounds[i + 1], functools.partial(attend, width, order), out)

@@ -14,7 +14,6 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
@@ -105,7 +104,8 @@ class Tile:
         """On a CPU, makes one row-major copy. XLA would else transpose again for each product."""
         if not self.plan.on_cpu:
             return x
-        return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+        # A bare barrier lets a transposed layout through, and a layout constraint does not export.
+        return lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
     def _region(self, heads: tuple[Index, int], times: tuple[Index, int]) -> Region:
         return [*self._batch, *((heads, times) if self.problem.heads_first else (times, heads))]

@@ -1,0 +1,187 @@
+"""The choice of implementation, `explain`, and the autodiff mechanism."""
+
+import os
+import subprocess
+import sys
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.core import device, dispatch
+from jaxops.core.sharding import Signature
+from jaxops.enums import DeviceType
+from tests.support import TRANSFORMATIONS, check_transformation
+
+X = jnp.ones((4, 2, 8))
+
+
+def chosen(function, *arguments):
+    return [choice.implementation for choice in jaxops.explain(function, *arguments)]
+
+
+def test_explain_lists_every_call_even_in_a_cached_jit():
+    @jax.jit
+    def model(x):
+        x = jaxops.dot_product_attention(x, x, x)
+        x = jaxops.dot_product_attention(x, x, x)
+        return jaxops.softmax(x, implementation="reference")
+
+    model(X)
+    for _ in range(2):
+        first, second, third = explanation = jaxops.explain(model, X)
+        assert first == second
+        assert first[:2] == ("dot_product_attention", "xla")
+        assert first.device is DeviceType.CPU_DEVICE
+        assert list(third.passed_over) == ["pallas", "xla"]
+        assert "pallas: the default device is cpu" in str(explanation)
+
+
+def test_use_implementation_is_part_of_the_cache_key():
+    model = jax.jit(lambda x: jaxops.dot_product_attention(x, x, x))
+    assert "jaxops_kernel" in str(model.trace(X).jaxpr)
+    with jaxops.use_implementation("reference"):
+        assert "jaxops_kernel" not in str(model.trace(X).jaxpr)
+        assert chosen(lambda x: jaxops.softmax(x, implementation="xla"), X) == ["xla"]
+        with jaxops.use_implementation(None):
+            assert chosen(model, X) == ["xla"]
+
+
+def test_a_first_choice_that_refuses_is_passed_over():
+    with jaxops.use_implementation("pallas"):
+        assert chosen(jaxops.softmax, X) == ["xla"]
+
+
+def test_bad_names():
+    with (
+        pytest.raises(ValueError, match="must be one of 'pallas'"),
+        jaxops.use_implementation("gpu"),
+    ):
+        pass
+    with pytest.raises(ValueError, match="compute_capability"), jaxops.interpret_kernels("H100"):
+        pass
+
+
+def test_the_environment_sets_the_first_choice():
+    code = "import jaxops, numpy; print(jaxops.explain(jaxops.softmax, numpy.ones(2))[0][1])"
+    environment = os.environ | {"JAXOPS_IMPLEMENTATION": "reference"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"reference\n"
+
+
+def pretend(monkeypatch, capability, version=(0, 12, 1)):
+    gpu = types.SimpleNamespace(platform="gpu", device_kind="GPU", compute_capability=capability)
+    monkeypatch.setattr(device, "default_device", lambda: gpu)
+    monkeypatch.setattr(device, "_warned_of_version", False)
+    monkeypatch.setattr(jax, "__version_info__", version)
+
+
+@pytest.mark.parametrize(
+    ("capability", "reason"), [("7.5", "8.0 or more"), ("gfx90a", "not an NVIDIA")]
+)
+def test_gpus_without_kernels(capability, reason, monkeypatch):
+    pretend(monkeypatch, capability)
+    assert reason in device.target_gpu()
+
+
+@pytest.mark.parametrize("version", [(0, 10, 2), (0, 11, 1), (0, 13, 0)])
+def test_a_gpu_user_on_another_jax_is_warned_once(version, monkeypatch):
+    pretend(monkeypatch, "9.0", version)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reasons = [device.target_gpu() for _ in range(2)]
+    assert all("need jax 0.11.2 or 0.12.x" in reason for reason in reasons)
+    assert len(caught) == 1
+
+
+def formula(x, w):
+    return jnp.sin(x * w).cumsum(-1), jnp.argmax(x, -1)
+
+
+def toy_forward(x, w, **_):
+    # No transformation but `vmap` can see through a loop with no fixed count.
+    return jax.lax.while_loop(
+        lambda s: s[0], lambda _: (False, formula(x, w)), (True, formula(w * x * 0, w))
+    )[1]
+
+
+def toy_backward(operands, outputs, cotangents, **_):
+    x, w = operands
+    inner = jnp.cos(x * w) * jax.lax.cumsum(cotangents[0], 1, reverse=True)
+    return inner * w, (inner * x).sum(0)
+
+
+TOY = dispatch.Op(
+    reference=formula,
+    xla=dispatch.Kernel(toy_forward, toy_backward),
+    signature=lambda x, w: Signature((("row", None), (None,)), (("row", None), ("row",))),
+    pallas="toy_kernels",
+)
+
+
+def toy(x, w, implementation=None):
+    return dispatch.run(TOY, "toy", (x, w), implementation)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_an_opaque_kernel_takes_every_transformation(transformation, rng):
+    check_transformation(transformation, toy, formula, rng.normal(size=(4, 3)), rng.normal(size=3))
+
+
+@pytest.mark.parametrize("transformation", ["grad", "vmap_grad", "grad_vmap", "scan_checkpoint"])
+def test_reverse_mode_runs_the_backward_pass(transformation):
+    text = str(jax.make_jaxpr(lambda *a: TRANSFORMATIONS[transformation](toy, *a))(X[0], X[0, 0]))
+    assert "toy_backward" in text
+
+
+@pytest.mark.usefixtures("x64")
+def test_third_order_and_reverse_over_forward(rng):
+    x, w = rng.normal(size=(4, 3)), rng.normal(size=3)
+
+    def derivatives(f):
+        def line(t):
+            return jnp.sin(f(t * x, w)[0]).sum()
+
+        return jax.grad(jax.grad(jax.grad(line)))(0.7), jax.grad(jax.jacfwd(line))(0.7)
+
+    np.testing.assert_allclose(derivatives(toy), derivatives(formula), rtol=1e-11)
+
+
+@pytest.fixture
+def toy_gpu(monkeypatch):
+    """Stands in for a GPU whose kernel adds a tangent, by which the program shows it."""
+    kernels = types.SimpleNamespace(
+        forward=lambda x, w, **_: formula(jnp.tan(x), w),
+        backward=toy_backward,
+        refusal=lambda x, w, *, wanted, **_: "no gradient for w" if wanted[1] else None,
+    )
+    monkeypatch.setitem(sys.modules, "toy_kernels", kernels)
+    pretend(monkeypatch, "9.0")
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("toy_gpu")
+def test_a_call_traced_for_a_gpu_still_runs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("jaxops.core.kernel_call.default_device", device.default_device)
+    traced = jax.jit(toy).trace(X[0], X[0, 0])
+    assert "stablehlo.tan " in traced.lower(lowering_platforms=("cuda",)).as_text()
+    np.testing.assert_array_equal(
+        traced.lower().compile()(X[0], X[0, 0])[0], formula(X[0], X[0, 0])[0]
+    )
+
+
+@pytest.mark.usefixtures("toy_gpu")
+def test_a_refused_gradient_goes_to_xla_unless_pallas_was_named():
+    def gradient(implementation):
+        return jax.grad(lambda w: toy(X[0], w, implementation)[0].sum())
+
+    forward, backward = jaxops.explain(gradient(None), X[0, 0])
+    assert forward[:2] == ("toy", "pallas")
+    assert backward[:3] == ("toy_backward", "xla", {"pallas": "no gradient for w"})
+    with pytest.raises(ValueError, match="no gradient for w"):
+        jaxops.explain(gradient("pallas"), X[0, 0])

@@ -1,0 +1,118 @@
+"""The package as a whole: its layers, its start-up, its public interface and its command line."""
+
+import ast
+import dataclasses
+import enum
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxops
+from jaxops import __main__ as command_line
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted([*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")])
+# A module imports only its own layer and lower ones. The top-level modules are layer 0.
+LAYERS = {"ports": 1, "ops": 2, "reference": 3, "xla": 3, "core": 4, "enums": 5}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_down():
+    for path in SOURCES:
+        package, layer = path.relative_to(ROOT).parts[:2]
+        for name in imports(path):
+            root, target = [*name.split("."), ""][:2]
+            assert root in {package, "jax", "numpy", *sys.stdlib_module_names}, (path, name)
+            if root == "jaxops" and target != layer:
+                level = LAYERS.get(layer, 0)
+                assert level == 0 or LAYERS.get(target, 0) > level, (path, name)
+
+
+def test_only_the_interpreter_reaches_into_jax():
+    users = {
+        path.relative_to(ROOT).as_posix() for path in SOURCES if "jax._src" in path.read_text()
+    }
+    assert users == {"pallas_kernels/interpret.py"}
+
+
+def test_import_starts_no_back_end_and_a_cpu_loads_no_kernels():
+    code = """
+import sys, jax, jaxops
+assert not jax._src.xla_bridge.backends_are_initialized()
+x = jax.numpy.ones((4, 2, 8))
+jax.grad(lambda x: jaxops.sum(jaxops.layer_norm(jaxops.dot_product_attention(x, x, x))))(x)
+unwanted = {"pallas_kernels", "jax.experimental.pallas", "flax", "torch", "array_api_strict"}
+print(sorted(unwanted & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"[]\n"
+
+
+def describe(name, thing):
+    """Yields a line for `thing`, and for each public thing in it."""
+    if inspect.ismodule(thing):
+        for member in sorted(getattr(thing, "__all__", [])):
+            # The Array API namespace follows `jax.numpy`; only what is ours is pinned.
+            value = getattr(thing, member)
+            if inspect.ismodule(value) or getattr(value, "__module__", "").startswith("jaxops"):
+                yield from describe(f"{name}.{member}", value)
+    elif inspect.isclass(thing) and issubclass(thing, enum.Enum):
+        yield f"{name}: {', '.join(f'{k}={v.value}' for k, v in thing.__members__.items())}"
+    elif callable(thing):
+        signature = inspect.signature(thing)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        yield f"{name}{inspect.Signature(bare)}"
+        if inspect.isclass(thing):
+            fields = (
+                {f.name for f in dataclasses.fields(thing)}
+                if dataclasses.is_dataclass(thing)
+                else ()
+            )
+            for member in sorted(set(vars(thing)) - set(fields)):
+                if not member.startswith("_"):
+                    yield from describe(f"{name}.{member}", getattr(thing, member))
+    else:
+        yield name
+
+
+def test_the_public_interface_is_the_committed_one():
+    """Released lines may gain optional arguments. Any other change to one breaks a program."""
+    assert (
+        list(describe("jaxops", jaxops))
+        == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+    )
+
+
+def test_info(capsys):
+    assert command_line.main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert "device: cpu" in text
+    assert "not an NVIDIA GPU" in text
+
+
+def test_check_passes(capsys):
+    assert command_line.main(["check"]) == 0
+    assert capsys.readouterr().out.count(" ok") == len(list(command_line._probes()))
+
+
+@pytest.mark.parametrize("fault", [1.01, float("nan")])
+def test_check_fails_on_a_mismatch(fault, monkeypatch, capsys):
+    def faulty(x, implementation=None):
+        return jaxops.softmax(x, implementation=implementation) * (
+            fault if implementation == "xla" else 1
+        )
+
+    probe = command_line._Probe("faulty", faulty, [(4, 8)], "float32")
+    monkeypatch.setattr(command_line, "_probes", lambda: [probe])
+    assert command_line.main(["check"]) == 1
+    assert "MISMATCH" in capsys.readouterr().out
