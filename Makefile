@@ -1,0 +1,50 @@
+# Each target makes the virtual environment that it needs. To choose its Python or its place:
+#     make test PYTHON=python3.11 VENV=.venv-3.11
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+PYTEST = $(RUN) -m pytest -n auto --dist loadfile
+
+.PHONY: demo generate test test-models lint docs bench
+
+demo: $(VENV)/has-base
+	$(RUN) examples/demo.py
+
+generate: $(VENV)/has-examples
+	$(RUN) examples/generate.py $(ARGS)
+
+test: $(VENV)/has-test $(VENV)/has-compilers
+	$(PYTEST) -m "not model" $(ARGS)
+
+test-models: $(VENV)/has-test $(VENV)/has-examples
+	$(RUN) -m pytest -m model tests/test_examples.py
+
+lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy
+
+docs: $(VENV)/has-docs
+	$(RUN) -m mkdocs build --strict
+
+bench: $(VENV)/has-bench
+	$(RUN) -m benchmarks --chart docs/speed.svg $(ARGS)
+
+$(VENV)/has-base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --no-compile --editable .
+	touch $@
+
+# Compiling the GPU kernels needs these wheels, but no GPU. They exist for Linux only.
+$(VENV)/has-compilers: $(VENV)/has-test
+	if [ "$$(uname)" = Linux ] && $(RUN) -c "import sys; sys.exit(sys.version_info < (3, 12))"; then \
+	    version=$$($(RUN) -c "import jaxlib; print(jaxlib.__version__)") && \
+	    $(RUN) -m pip install --quiet --no-compile jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+	        nvidia-cuda-nvcc nvidia-cuda-nvdisasm; \
+	fi
+	touch $@
+
+# One of the extras in pyproject.toml.
+$(VENV)/has-%: $(VENV)/has-base
+	$(RUN) -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
