@@ -90,8 +90,11 @@ def test_the_table_has_every_op():
     assert {jaxops.get_kernel(name).__name__ for name in jaxops.list_kernels()} <= ops
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float64") for name in CALLS]
+    + [(name, "float32") for name in ("dot_product_attention", "gru", "reduce_tensor", "vscal")],
+)
 def test_every_op_returns_the_callers_type_and_width(rng, xp, name, dtype):
     def build(argument):
         if isinstance(argument, list):

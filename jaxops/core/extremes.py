@@ -31,7 +31,9 @@ def identity(combine: str, dtype: Any) -> Any:
     lowest: float = 0
     highest: float = 1
     if jnp.issubdtype(dtype, jnp.floating):
-        lowest, highest = -math.inf, math.inf
+        # Some 8-bit types have no infinity.
+        highest = math.inf if jnp.dtype(dtype).type(math.inf) > 0 else float(jnp.finfo(dtype).max)
+        lowest = -highest
     elif jnp.issubdtype(dtype, jnp.integer):
         lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return jnp.dtype(dtype).type({"max": lowest, "absmax": 0}.get(combine, highest))

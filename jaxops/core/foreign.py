@@ -18,6 +18,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _DLPACK_CPU = 1
+# The Pallas kernels assume that a buffer starts at such a multiple of bytes. A view may not.
+_GPU_ALIGNMENT = 256
 _SINGLE = {"float64": np.float32, "complex128": np.complex64}
 _DTYPE_NAMES = (
     "bool",
@@ -57,7 +59,10 @@ def to_jax(x: Any) -> jax.Array:
             "got a tensor that requires grad, but PyTorch cannot differentiate through jaxops; "
             "pass tensor.detach()"
         )
-    return jax.dlpack.from_dlpack(x.resolve_conj().resolve_neg().contiguous())
+    x = x.resolve_conj().resolve_neg().contiguous()
+    if x.is_cuda and x.data_ptr() % _GPU_ALIGNMENT:
+        x = x.clone()
+    return jax.dlpack.from_dlpack(x)
 
 
 def _call(function: Callable[..., R], args: Any, kwargs: dict[str, Any], like: Any) -> R:

@@ -70,8 +70,8 @@ def safe_divisor(x: Array, axes: Sequence[int], *, centered: bool, floor: float 
     """
     x, wide = lax.stop_gradient(x), accumulation_dtype(x.dtype)
     if centered:
-        high = x.max(axes, keepdims=True, initial=-math.inf).astype(wide)
-        low = x.min(axes, keepdims=True, initial=math.inf).astype(wide)
+        high = x.max(axes, keepdims=True, initial=jnp.finfo(x.dtype).min).astype(wide)
+        low = x.min(axes, keepdims=True, initial=jnp.finfo(x.dtype).max).astype(wide)
         # The elements themselves must stay finite too, with a few bits to spare.
         size = jnp.maximum(high - low, jnp.maximum(high, -low) * (64 * jnp.finfo(wide).tiny))
     else:

@@ -100,8 +100,8 @@ def layer_norm(
 
     Example:
         >>> y = jaxops.layer_norm(10000 + jnp.arange(4.0))
-        >>> [round(value, 3) for value in y.tolist()]
-        [-1.342, -0.447, 0.447, 1.342]
+        >>> tuple(round(value, 3) for value in y.tolist())
+        (-1.342, -0.447, 0.447, 1.342)
     """
     outputs = _check_and_normalize(
         "layer_norm", x, scale, bias, axis, epsilon, return_stats, implementation

@@ -13,6 +13,7 @@ LAYOUTS = {
     "columns_a_page_apart": ((32, 512), 0),
     "middle": ((3, 101, 17), 1),
     "apart": ((19, 3, 1, 83), (3, 0)),
+    "several_folds": ((40, 50001), 0),
     "all": ((67, 71), None),
 }
 

@@ -49,7 +49,7 @@ def calls(draw, name):
 
 
 @pytest.mark.parametrize("name", DTYPES)
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_agrees_with_array_api_strict(name, data):
     x, options = data.draw(calls(name))

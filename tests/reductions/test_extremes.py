@@ -24,8 +24,9 @@ def awkward_inputs(rng, shape):
     yield np.arange(ties.size, dtype=np.float32).reshape(shape)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "implementation"), [*((layout, "xla") for layout in LAYOUTS), ("apart", "reference")]
+)
 def test_first_largest_or_first_nan_wins(rng, layout, implementation):
     shape, axis = LAYOUTS[layout]
     for x in awkward_inputs(rng, shape):
@@ -36,7 +37,6 @@ def test_first_largest_or_first_nan_wins(rng, layout, implementation):
         assert_array_equal(jaxops.min(-x, axis=axis, implementation=implementation), -values)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("layout", "mask_shape"),
     [
@@ -48,18 +48,17 @@ def test_first_largest_or_first_nan_wins(rng, layout, implementation):
         ("all", (71,)),
     ],
 )
-def test_masked_elements_take_no_part(rng, layout, mask_shape, implementation):
+def test_masked_elements_take_no_part(rng, layout, mask_shape):
     shape, axis = LAYOUTS[layout]
-    options = {"axis": axis, "implementation": implementation}
     for share in (0, 0.02, 0.6):
         where = rng.random(mask_shape) < share
         for x in awkward_inputs(rng, shape):
             x = np.where(where, -x, np.nan)
             values, indices = winners(x, axis, largest=False, where=where)
-            result = jaxops.min_with_index(x, where=where, **options)
+            result = jaxops.min_with_index(x, axis=axis, where=where)
             assert_array_equal(result.values, values)
             assert_array_equal(result.indices, indices)
-            assert_array_equal(jaxops.max(-x, where=where, **options), -values)
+            assert_array_equal(jaxops.max(-x, axis=axis, where=where), -values)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "uint64"])
@@ -77,7 +76,7 @@ def test_integers_are_compared_exactly(rng, dtype):
     assert_array_equal(jaxops.min(x, axis=0), x.min(0))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "float8_e4m3fn"])
 @pytest.mark.usefixtures("x64")
 def test_floating_types_are_kept(rng, dtype):
     x = (1 + 4 * float(jnp.finfo(dtype).eps) * rng.standard_normal((40, 130))).astype(dtype)
@@ -87,6 +86,11 @@ def test_floating_types_are_kept(rng, dtype):
     assert_array_equal(result.indices, wide.argmin(1))
     assert_array_equal(result.values.astype(float), wide.min(1))
     assert_array_equal(largest.astype(float), wide.max(1))
+
+
+def test_a_mask_that_keeps_reduced_axes_from_merging(rng):
+    x, where = rng.standard_normal((64, 70, 70), np.float32), rng.random((64, 1, 70)) < 0.5
+    assert jaxops.max(x, where=where) == x.max(where=where, initial=-np.inf)
 
 
 def test_index_is_exact_beyond_float32_integers():

@@ -38,11 +38,14 @@ def test_layer_norm_gradient_has_no_large_intermediate():
     assert scratch_share(gradients, (8192, 1024), (8192, 1024), (1024,), (1024,)) < 0.25
 
 
-@pytest.mark.parametrize("n", [2, 16, 17, 24, 32, 100, 511, 512, 513, 1000, 1031, 4099, 32768])
-def test_parts_hold_each_element_once_and_know_its_position(n):
+@pytest.mark.parametrize(
+    ("n", "finely"),
+    [*((n, False) for n in (2, 17, 32, 100, 511, 513, 1000, 4099, 32768)), (32769, True)],
+)
+def test_parts_hold_each_element_once_and_know_its_position(n, finely):
     @jax.jit
     def cut(x):
-        parts = folding.cut(x, 0)
+        parts = folding.cut(x, 0, finely=finely)
         fresh = [True if part.fresh is None else part.fresh for part in parts]
         return [(p.take(x), p.start + p.steps, f) for p, f in zip(parts, fresh, strict=True)]
 

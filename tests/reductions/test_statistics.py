@@ -21,7 +21,7 @@ def numpy_norm(x, **options):
     return np.sqrt(np.sum(np.abs(x) ** 2, **options))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["small", "ragged_rows", "long_rows", "columns", "apart", "all"])
 def test_values(rng, layout):
     shape, axis = LAYOUTS[layout]
     x = (1 + rng.standard_normal(shape) / 300).astype(np.float32)

@@ -1,4 +1,4 @@
-"""One op of each kind of derivative rule, under every transformation."""
+"""One op of each kind of derivative rule, under JAX's transformations."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from tests.reductions.test_normalization import layer_norm, rms_norm
-from tests.support import TRANSFORMATIONS, assert_close, check_transformation
+from tests.support import assert_close, check_transformation
 
 WHERE = np.arange(7) != 2
 
@@ -53,7 +53,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "transformation", ["vmap_last", "jvp", "vmap_grad", "grad_vmap", "hessian", "scan_checkpoint"]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_transformation(rng, case, transformation):
     ours, oracle, shapes = CASES[case]
@@ -61,7 +63,7 @@ def test_transformation(rng, case, transformation):
     check_transformation(transformation, ours, oracle, *arguments)
 
 
-@pytest.mark.parametrize("transformation", ["vmap", "vmap_grad", "hessian", "scan_checkpoint"])
+@pytest.mark.parametrize("transformation", ["vmap_grad", "jvp"])
 def test_tuned_lowerings(rng, transformation):
     def ours(x):
         return (

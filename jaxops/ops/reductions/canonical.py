@@ -38,6 +38,7 @@ _FORMULA = dispatch.Op(reference.reduce, reference.reduce, _signature, "pallas_k
 _TUNED = dataclasses.replace(
     _FORMULA, xla=dispatch.Kernel(functools.partial(xla.forward, formula=reference.reduce))
 )
+_WOULD_GATHER = "a reduced axis may be sharded, and a kernel would gather it"
 
 
 def reduce(
@@ -74,8 +75,8 @@ def reduce(
 
     op = _TUNED if xla.improves_on_formula(x, where, **options) else _FORMULA
     if _may_split(x, axes) and index_dtype is None:
-        # A kernel would gather its operand, where the formula ends in an all-reduce.
-        op, implementation = _FORMULA, implementation or preferred_implementation() or "xla"
+        asked_for_kernel = (implementation or preferred_implementation()) == "pallas"
+        op = _FORMULA if asked_for_kernel else _FORMULA.without_kernels(_WOULD_GATHER)
     operand = lax.stop_gradient(x) if has_rule else x
     values, *indices = dispatch.run(op, name, (operand, where), implementation, **options)
     if has_rule:

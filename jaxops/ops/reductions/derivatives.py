@@ -26,11 +26,10 @@ def with_derivative(
     """Returns `values`, which were computed from `stop_gradient(x)`, as a function of `x`."""
     attached: Any = jax.custom_jvp(lambda x, where, values, indices: values)
 
-    @attached.defjvp
-    @with_current_settings
-    def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Array, Array]:
         x, where, _, indices = primals
         values = attached(*primals)
+        tree: Any
         arrays, tree = jax.tree.flatten((tangents[0], x, where, values, indices))
         labels, kept = axis_labels(x.ndim, options["axes"])
         (tangent,) = sharding.with_inferred_shardings(
@@ -40,6 +39,7 @@ def with_derivative(
         )
         return values, tangent
 
+    attached.defjvp(with_current_settings(rule))
     return attached(x, where, values, indices)
 
 

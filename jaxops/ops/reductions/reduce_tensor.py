@@ -93,12 +93,12 @@ def reduce_tensor(
     if combine in ("min", "max"):
         check_not_empty(op.name, slices)
     skips_nan = NanPropagation.parse(nan_propagation) == NanPropagation.NOT_PROPAGATE_NAN
-    alpha, beta = _read_factor(alpha, "alpha", 1), _read_factor(beta, "beta", 0)
+    weight = _read_factor(beta, "beta", 0)
     outputs = _blend(
         slices.x,
-        alpha,
-        beta,
-        None if beta is None else _read_previous(previous, slices, keepdims),
+        _read_factor(alpha, "alpha", 1),
+        weight,
+        None if weight is None else _read_previous(previous, slices, keepdims),
         combine=combine,
         axes=slices.axes,
         keepdims=bool(keepdims),

@@ -77,17 +77,24 @@ def streams_well(x: Array, axis: int) -> bool:
     return math.prod(x.shape[axis:]) * x.dtype.itemsize >= _PARTS * _STREAM_BYTES
 
 
-def cut(x: Array, axis: int) -> list[Part]:
-    """Cuts `axis` into parts of equal length that cover it, in ascending order of `start`."""
+def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
+    """Cuts `axis` into parts of equal length that cover it, in ascending order of `start`.
+
+    `finely` allows up to 64 parts, which leave less for later folds. XLA keeps so many in one
+    fusion only if the combining step is short.
+    """
     n, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if inner == 1 and not streams_well(x, axis):
+    is_last = axis == x.ndim - 1
+    if finely and is_last and streams_well(x, axis):
+        return _interleaved_streams(axis, n, 4)
+    if is_last and not streams_well(x, axis):
         for number in _INTERLEAVED_PARTS:
             if n % (number * _LANES) == 0:
                 return _interleaved_parts(axis, n, number)
         if n >= 4 * _PARTS * _LANES:
-            return _interleaved_halves(axis, n)
+            return _interleaved_streams(axis, n, 2)
     length = -(-n // _PARTS)
-    if inner == 1 and n > _PARTS:
+    if is_last and n > _PARTS:
         # Whole vectors leave no scalar remainder, and an odd number of them never aliases.
         length = (-(-length // _LANES) | 1) * _LANES
     elif n > _PARTS and length * inner * x.dtype.itemsize % _PAGE_BYTES == 0:
@@ -113,26 +120,24 @@ def _interleaved_parts(axis: int, n: int, number: int) -> list[Part]:
     return [Part(_vectors(axis, 0, n, number, i), i * _LANES, steps, None) for i in range(number)]
 
 
-def _interleaved_halves(axis: int, n: int) -> list[Part]:
-    """Does the same for any length: each half is rounded up to whole turns, and the two overlap."""
+def _interleaved_streams(axis: int, n: int, streams: int) -> list[Part]:
+    """Does the same for any length, in several stretches of whole turns, of which two overlap."""
 
-    def half(number: int) -> int:
-        return -(-n // (2 * number * _LANES)) * number * _LANES
+    def rounded_up(number: int) -> int:
+        return -(-n // (streams * number * _LANES)) * number * _LANES
 
-    number = min(range(_PARTS, _PARTS // 2, -1), key=half)
-    length = half(number)
+    number = min(range(_PARTS, _PARTS * 3 // 4 - 1, -1), key=rounded_up)
+    length = rounded_up(number)
     steps = _vector_steps(length, number)
-    # No two parts start from the same slice, for XLA would copy a slice that they shared.
-    left = [
-        Part(_vectors(axis, start, length, number, 0), start, steps, None)
-        for start in range(0, number * _LANES, _LANES)
-    ]
-    lead = (number - 1) * _LANES
-    right = [
-        Part(_vectors(axis, s - lead, length, number, number - 1), s, steps, s + steps >= length)
-        for s in (n - length + part.start for part in left)
-    ]
-    return left + right
+    parts = []
+    for stream, i in itertools.product(range(streams), range(number)):
+        start = min(stream * length, n - length) + i * _LANES
+        # No two parts start from the same slice, for XLA would copy a slice that they shared.
+        turn = number - 1 if stream else 0
+        take = _vectors(axis, start - turn * _LANES, length, number, turn)
+        fresh = start + steps >= stream * length if stream == streams - 1 else None
+        parts.append(Part(take, start, steps, fresh))
+    return parts
 
 
 def _vectors(axis: int, start: int, length: int, number: int, i: int) -> Callable[[Array], Array]:

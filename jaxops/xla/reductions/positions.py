@@ -1,5 +1,6 @@
 """The smallest or largest element and its position, from one read of the input."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jaxops.xla.reductions import folding
 
 # Keys, and their positions.
 _Candidates: TypeAlias = tuple[Array, Array]
+# One scalar loop ends this many candidates sooner than several folds, which each wake threads.
+_FEW = 2**17
 
 
 def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
@@ -26,7 +29,7 @@ def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
 def by_folding(
     x: Array, where: Array | None, combine: str, axes: tuple[int, ...], propagate_nan: bool
 ) -> _Candidates:
-    """Returns the winning keys and their positions, -1 where there is none, keeping the axes."""
+    """Returns the winning keys and their positions, -1 where there is none."""
     key_dtype = _key_dtype(extremes.ranked(jnp.zeros((), x.dtype), combine).dtype)
     position_dtype = jnp.dtype(f"int{8 * key_dtype.itemsize}")
     nowhere = jnp.iinfo(position_dtype).max
@@ -44,8 +47,8 @@ def by_folding(
 
     # The first fold tracks only which part won, and adds the position within the part after.
     axis = folding.longest(x.shape, axes)
-    parts = folding.cut(x, axis)
     in_order = where is None and propagate_nan
+    parts = folding.cut(x, axis, finely=in_order)
     keys, starts = _winner(combine, [read(part) for part in parts], in_order)
     positions = jnp.zeros((), position_dtype)
     for a in axes:
@@ -57,10 +60,13 @@ def by_folding(
         positions = jnp.where(starts == nowhere, nowhere, positions)
     packed = _pack(keys, positions, x.ndim)
 
-    while packed.shape[axis := folding.longest(packed.shape, axes)] > 1:
+    while packed.size > _FEW and packed.shape[axis := folding.longest(packed.shape, axes)] > 1:
         candidates = [unpack(part.take(packed)) for part in folding.cut(packed, axis)]
         packed = _pack(*_winner(combine, candidates, in_order=False), x.ndim)
-    keys, positions = unpack(packed)
+    nothing = (extremes.identity(combine, key_dtype), position_dtype.type(nowhere))
+    keys, positions = lax.reduce(
+        unpack(packed), nothing, lambda *pair: _winner(combine, pair, in_order=False), axes
+    )
     return keys, jnp.where(positions == nowhere, -1, positions)
 
 
@@ -69,7 +75,7 @@ def holds(combine: str, a: Array, b: Array) -> Array:
     return ((a >= b) if extremes.PICKS_LARGEST[combine] else (a <= b)) | jnp.isnan(a)
 
 
-def _winner(combine: str, candidates: list[_Candidates], in_order: bool) -> _Candidates:
+def _winner(combine: str, candidates: Sequence[_Candidates], in_order: bool) -> _Candidates:
     """Picks elementwise. `in_order` promises that an earlier candidate has the lower position."""
 
     def better(left: _Candidates, right: _Candidates) -> _Candidates:
