@@ -94,6 +94,9 @@ def run(
         return call.plain(op.reference, *operands)
     if chosen == "xla" and not isinstance(op.xla, Kernel):
         return call.plain(op.xla, *operands)
+    # Resharded where JAX can see it, an operand gets a gradient with its own sharding.
+    arrays, tree = jax.tree.flatten(operands)
+    operands = jax.tree.unflatten(tree, sharding.resharded(call.signature(operands), arrays))
     on_gpu = chosen == "pallas"
     has_backward = getattr(op.xla, "backward", None) or (
         on_gpu and hasattr(call.pallas, "backward")
@@ -136,7 +139,7 @@ class _Call:
         arrays, tree = jax.tree.flatten(operands)
         return sharding.with_inferred_shardings(
             lambda *xs: function(*jax.tree.unflatten(tree, xs), **self.options),
-            self._signature(operands),
+            self.signature(operands),
             arrays,
         )
 
@@ -147,7 +150,7 @@ class _Call:
             return self._pass("forward", on_gpu, on_cpu)(*jax.tree.unflatten(tree, xs), **overrides)
 
         broadcasts = range(1, len(arrays))
-        return self._launch(self.name, function, self._signature(operands), broadcasts, arrays)
+        return self._launch(self.name, function, self.signature(operands), broadcasts, arrays)
 
     def backward(
         self,
@@ -170,7 +173,7 @@ class _Call:
             )
             return [g for g, flag in zip(gradients, wanted, strict=True) if flag]
 
-        inputs, results = self._signature(operands)
+        inputs, results = self.signature(operands)
         live = [flag for flag, x in zip(wanted, operands, strict=True) if x is not None]
         given = tuple(
             labels for labels, c in zip(results, cotangents, strict=True) if c is not None
@@ -195,7 +198,7 @@ class _Call:
         assert not isinstance(self.gpu, str)
         return functools.partial(getattr(self.pallas, which), **self.gpu._asdict(), **self.options)
 
-    def _signature(self, operands: Operands) -> sharding.Signature:
+    def signature(self, operands: Operands) -> sharding.Signature:
         """Returns the op's signature for the operands that are present."""
         inputs, results = self.op.signature(*operands, **self.options)
         inputs = tuple(

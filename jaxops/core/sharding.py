@@ -67,19 +67,28 @@ def may_be_auto_sharded(arrays: Sequence[Array]) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
+def resharded(signature: Signature, arrays: Sequence[Array]) -> Sequence[Array]:
+    """On an Explicit mesh, splits axes with one label alike, and gathers the unlabelled ones."""
+    if not is_explicitly_sharded(arrays):
+        return arrays
+    mesh, split = _explicit_split(signature, arrays)
+    specs = _specs(signature.operands, split)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return [jax.sharding.reshard(x, spec) for x, spec in zip(arrays, specs, strict=True)]
+
+
 def on_explicit_shards(
     function: Function, signature: Signature, arrays: Sequence[Array]
 ) -> Sequence[Array]:
     """Calls `function` on each shard of arrays that are split over Explicit mesh axes."""
     mesh, split = _explicit_split(signature, arrays)
-    operand_specs = _specs(signature.operands, split)
+    arrays = resharded(signature, arrays)
     with jax.sharding.use_abstract_mesh(mesh):
-        arrays = [jax.sharding.reshard(x, s) for x, s in zip(arrays, operand_specs, strict=True)]
         if not split:
             return function(*arrays)
         return jax.shard_map(
             _summing_shards(function, signature, split),
-            in_specs=operand_specs,
+            in_specs=_specs(signature.operands, split),
             out_specs=_specs(signature.results, split),
             # The other axes stay free for the compiler, or for a `vmap` over a sharded axis.
             axis_names=frozenset(itertools.chain(*split.values())),

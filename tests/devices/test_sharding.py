@@ -180,7 +180,11 @@ def test_a_shard_map_over_some_axes(axis_type):
 def test_attention_on_axes_that_cannot_stay_split(spec, axis_type):
     query, *rest = draw(QKV["shapes"])
     query = jax.device_put(query, jax.NamedSharding(mesh_of(axis_type), spec))
-    assert_close(jaxops.dot_product_attention(query, *rest), on_one_device("attention")[1])
+    with jax.set_mesh(mesh_of(axis_type)):
+        actual = quick_jit(functools.partial(with_gradients, jaxops.dot_product_attention))(
+            query, *rest
+        )
+    assert_close(actual, on_one_device("attention"))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -196,6 +200,16 @@ def test_reducing_over_a_sharded_axis(axis_type):
     assert_close(jaxops.softmax(placed), np.exp(wide) / np.exp(wide).sum(1, keepdims=True))
     normalized = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True)
     assert_close(jaxops.layer_norm(placed, epsilon=0), normalized)
+
+
+@pytest.mark.parametrize("name", ["softmax", "max_with_index", "layer_norm"])
+def test_gradient_over_a_sharded_axis(name):
+    function, shapes, *_ = CALLS[name].values()
+    specs = [P(None, None, None, "a"), P("b")] if name == "layer_norm" else [P(None, "a")]
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        placed = jax.device_put(draw(shapes), specs)
+        actual = quick_jit(functools.partial(with_gradients, function))(*placed)
+    assert_close(actual, on_one_device(name))
 
 
 @pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
