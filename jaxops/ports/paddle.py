@@ -358,7 +358,7 @@ def crfdecoding(emission: ArrayLike, transition: ArrayLike) -> TrellisResult:
 @compiled
 def _trellis(emission: Array, transition: Array) -> TrellisResult:
     dtype, wide = emission.dtype, accumulation_dtype(emission.dtype, transition.dtype)
-    lowest = float(jnp.finfo(dtype).min)  # type: ignore[no-untyped-call]
+    lowest = float(jnp.finfo(dtype).min)
 
     def rows(emission: Array, transition: Array) -> list[Array]:
         def step(carry: tuple[Array, Array], scores: Array) -> tuple[Any, Any]:
