@@ -94,10 +94,7 @@ class _Warpgroup:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
-            return [
-                np.asarray(x.val).astype(x.aval.dtype) if isinstance(x, Literal) else values[x]
-                for x in atoms
-            ]
+            return [_typed(x.val, x) if isinstance(x, Literal) else values[x] for x in atoms]
 
         for eqn in jaxpr.eqns:
             name, operands = eqn.primitive.name.removesuffix("_p"), read(eqn.invars)
@@ -107,8 +104,7 @@ class _Warpgroup:
             else:
                 results = getattr(self, f"on_{name}", self.by_jax)(eqn, *operands) or []
             for x, result in zip(eqn.outvars, results, strict=True):
-                is_ref = isinstance(x.aval, AbstractRef)
-                values[x] = result if is_ref else np.asarray(result).astype(x.aval.dtype)
+                values[x] = result if isinstance(x.aval, AbstractRef) else _typed(result, x)
         return read(jaxpr.outvars)
 
     def by_jax(self, eqn: Any, *args: Any) -> Any:
@@ -227,6 +223,10 @@ class _Warpgroup:
 
     def write(self, destination: Any, value: Any) -> None:
         _host._swap(self.token, self.location, self.thread, *destination, value, None)
+
+
+def _typed(value: Any, atom: Any) -> Any:
+    return np.asarray(value).astype(atom.aval.dtype)
 
 
 def _references(values: Sequence[Any], trees: Sequence[Any]) -> list[Any]:

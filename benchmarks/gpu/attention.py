@@ -92,7 +92,7 @@ def _time_all(
     # On the CPU, jax.nn's own formula stands in, so that the same lines run.
     stock: Literal["xla", "cudnn"] = "xla" if tiny else "cudnn"
     cudnn = functools.partial(jax.nn.dot_product_attention, implementation=stock)
-    peers = {
+    peers: dict[str, Callable[[], list[float]]] = {
         "cuDNN": lambda: _time_jax(functools.partial(cudnn, is_causal=causal), arrays, tiny),
         "PyTorch": lambda: _time_torch(arrays, causal, tiny),
     }

@@ -59,6 +59,7 @@ def _d_logits(p: Array, d_p: Array, baseline: Array, slope: Array | None) -> Arr
 
 
 def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
+    """Returns dq. Here and for the keys, the caller has zeroed all padding."""
     length, size = operands.query.shape[call.time_axis], operands.query.shape[-1]
     tiles = call.choose_tiles("dq", operands)
     operands = pad_operands("dq", operands, call, tiles)
@@ -130,8 +131,8 @@ def key_value_gradients(
 
     # The tiles are transposed here, and a transposed read of global memory would not coalesce.
     biases = tuple(pad_bias(x.swapaxes(-1, -2), keys, queries) for x in operands.biases)
-    d_out, *per_query = upstream.padded(call, queries)
-    statistics = _pack(*per_query, operands.start, operands.end, tiles.columns)
+    d_out, lse, baseline = upstream.padded(call, queries)
+    statistics = _pack(lse, baseline, operands.start, operands.end, tiles.columns)
     key_blocks = keys // tiles.block_rows
     spans = visibility.query_spans(
         operands.start, operands.end, tiles.columns, tiles.block_rows, key_blocks
@@ -188,6 +189,7 @@ def _sum_to(gradient: Array, x: Array, call: Call) -> Array:
 
 
 def sum_over_shared(gradient: Array, x: Array) -> Array:
+    """Sums a gradient over the axes along which `x` is broadcast."""
     shared = tuple(axis for axis, size in enumerate(x.shape) if size != gradient.shape[axis])
     return gradient.sum(shared, keepdims=True).astype(x.dtype)
 
@@ -249,7 +251,8 @@ def _describe_dkv(
             p, slope = probabilities(products, step, numbers)
             terms = {"value": (p, d_outs)}
             if "key" in wanted:
-                terms["key"] = _d_logits(p, *d_p, _unpack(numbers.at[1], p.shape), slope), queries
+                baseline = _unpack(numbers.at[1], p.shape)
+                terms["key"] = _d_logits(p, d_p[0], baseline, slope), queries
             engine.release(statistics_stream, step)
             totals = engine.accumulate(totals, *(terms[name] for name in wanted))
             engine.release(d_out_stream, step)

@@ -37,6 +37,7 @@ class _Folded(Block):
         return self.per_query(ref, row)
 
     def keys(self, ref: Ref, step: Index) -> Ref:
+        """`head` counts groups here, as the cache's heads do."""
         first = self._first_key(step)
         return self.call.vectors(ref, self.batch, self.head, first, self.tiles.columns)
 
@@ -78,7 +79,8 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         x = jax.lax.slice_in_dim(x, 0, heads // grid[-2] * length, axis=len(rows) - 1)
         return x.reshape(splits, *batch, heads, length, *x.shape[len(rows) :])
 
-    out, lse = _merge(*map(unfold, partial_results), operands.sinks)
+    totals, peaks, masses = map(unfold, partial_results)
+    out, lse = _merge(totals, peaks, masses, operands.sinks)
     out = out[..., : value.shape[-1]].astype(query.dtype)
     return (out if call.heads_first else out.swapaxes(-2, -3)), lse
 
@@ -108,7 +110,8 @@ def _fold(operands: Operands, call: Call, tiles: Tiles) -> Operands:
         pad_to(pad_to(query, -2, rows), -1, key.shape[-1]),
         key,
         value,
-        *(visibility.pad_range(jnp.tile(x, group), rows) for x in operands[3:5]),
+        start=visibility.pad_range(jnp.tile(operands.start, group), rows),
+        end=visibility.pad_range(jnp.tile(operands.end, group), rows),
         biases=tuple(map(fold_bias, operands.biases)),
         sinks=None,
     )

@@ -106,8 +106,8 @@ def launch_blocks(
     def body(*refs: Ref) -> None:
         inputs, outputs = refs[: len(arrays)], refs[len(arrays) : -len(scratch)]
         position = _unravel(lax.axis_index("block"), grid)
-        work = describe(position, operand_tree.unflatten(inputs), *outputs)
-        engine.run(work, tiles, scratch_tree.unflatten(refs[-len(scratch) :]))
+        work = describe(position, jax.tree.unflatten(operand_tree, inputs), *outputs)
+        engine.run(work, tiles, jax.tree.unflatten(scratch_tree, refs[-len(scratch) :]))
 
     # With 64-bit types on, every Python number in the kernel would become one.
     with jax.enable_x64(False):
@@ -127,6 +127,13 @@ def launch_blocks(
             # Every layout is spelt out, so there is nothing to infer.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         )(*arrays)
+
+
+def swizzled(width: int, tiled: bool) -> tuple[Any, ...]:
+    """Returns the transforms that spread rows of `width` 16-bit numbers over all memory banks."""
+    api: Any = plgpu  # mypy takes both transforms for abstract.
+    tiling = [api.TilingTransform((8, width))] if tiled else []
+    return (*tiling, api.SwizzleTransform(2 * width))
 
 
 def divide(number: Index, divisor: int) -> tuple[Any, Any]:

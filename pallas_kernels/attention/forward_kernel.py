@@ -23,7 +23,7 @@ from pallas_kernels.attention.operands import (
 )
 from pallas_kernels.attention.registers import COLUMNS, spread
 from pallas_kernels.attention.softmax import Running
-from pallas_kernels.attention.tiles import Tiles
+from pallas_kernels.attention.tiles import Pass, Tiles
 from pallas_kernels.attention.visibility import Span
 
 KEYS, VALUES = range(2)
@@ -88,18 +88,18 @@ class Block(NamedTuple):
         return softmax.hide_outside_range(logits, on_edge, key_range, COLUMNS), slope
 
     def _first_key(self, step: Index) -> Any:
-        """A last tile that would overhang slides back. `logits` hides the keys that it repeats."""
-        first, length = (self.span.first + step) * self.tiles.columns, self._length
+        """A last tile that would overhang slides back. `logits` hides the keys that it repeats.
+
+        Only decoding has such a tile: the other kernels' keys are padded.
+        """
+        first = (self.span.first + step) * self.tiles.columns
+        length = self.refs.key.shape[self.call.time_axis]
         if length % self.tiles.columns == 0:
             return first
         return jnp.minimum(first, length - self.tiles.columns)
 
-    @property
-    def _length(self) -> int:
-        return self.refs.key.shape[self.call.time_axis]
 
-
-def pad_operands(kind: Any, operands: Operands, call: Call, tiles: Tiles) -> Operands:
+def pad_operands(kind: Pass, operands: Operands, call: Call, tiles: Tiles) -> Operands:
     """Pads the queries to whole blocks, and the keys to whole steps."""
     queries = round_up(operands.query.shape[call.time_axis], tiles.block_rows)
     keys = round_up(operands.key.shape[call.time_axis], tiles.columns)
@@ -150,8 +150,8 @@ def tile_type(rows: int, vectors: Array) -> jax.ShapeDtypeStruct:
 def _describe(
     position: Sequence[Index], inputs: Any, out: Ref, lse: Ref, *, call: Call, tiles: Tiles
 ) -> Work:
-    block = Block.at(position, *inputs, call, tiles)
-    refs = block.refs
+    refs, spans = inputs
+    block = Block.at(position, refs, spans, call, tiles)
     # The overlapped loop needs a step. A block that sees nothing takes one, with every key hidden.
     steps = jnp.maximum(block.span.stop - block.span.first, 1)
 
@@ -225,7 +225,7 @@ def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Runn
             return plgpu.wgmma_accumulator_load(products, wait_n=1)
 
         engine.await_turn()
-        products = pl.run_scoped(start_both, plgpu.ACC(carry[1].shape, jnp.float32))
+        products = pl.run_scoped(start_both, plgpu.ACC((rows, block.tiles.columns), jnp.float32))
         state, weights, decay = absorb(carry[0], step, products)
         so_far = total[...]
         engine.release(VALUES, step - 1)
@@ -235,7 +235,10 @@ def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Runn
     def later_steps(carry: tuple[Running, Array], total: Ref) -> tuple[Array, Running]:
         state, weights = lax.fori_loop(1, steps, functools.partial(one_step, total), carry)
         plgpu.wgmma(total, weights, engine.tile(VALUES, steps - 1))
-        return total[...], state
+        result = total[...]
+        engine.release(VALUES, steps - 1)
+        engine.stop_turns()
+        return result, state
 
     engine.start_turns()
     [products] = engine.products((query, engine.wait(KEYS, 0)))

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide
+from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide, swizzled
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.gpus import Capability
 from pallas_kernels.launch import WARPGROUP_AXIS
@@ -22,8 +22,6 @@ from pallas_kernels.launch import WARPGROUP_AXIS
 # Three warpgroups start with 168 registers a thread. What the producer gives up must cover what
 # the two consumers take, or they would wait for ever.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
-
-_FOR_WGMMA = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
 
 class _Scratch(NamedTuple):
@@ -45,7 +43,7 @@ class Hopper(Engine):
         tiles: Tiles, resident: Sequence[Any], streamed: Sequence[Any], capability: Capability
     ) -> _Scratch:
         def buffers(count: int, tile: Any) -> Any:
-            transforms = _FOR_WGMMA if _is_operand(tile) else ()
+            transforms = swizzled(64, tiled=True) if _is_operand(tile) else ()
             return plgpu.SMEM((count, *tile.shape), tile.dtype, transforms=transforms)
 
         staged = functools.partial(plgpu.Barrier, num_barriers=tiles.stages)
@@ -93,6 +91,12 @@ class Hopper(Engine):
                         functools.partial(plgpu.barrier_wait, empty.at[stage])
                     )
                     plgpu.copy_gmem_to_smem(source, buffer.at[stage], full.at[stage])
+
+            # Nothing needs the last phases, but jax 0.11's interpreter wants each one awaited.
+            @pl.loop(jnp.maximum(work.steps - tiles.stages, 0), work.steps)
+            def _(step: Array) -> None:
+                for empty in scratch.empty:
+                    plgpu.barrier_wait(empty.at[divide(step, tiles.stages)[1]])
 
         lax.cond(warpgroup < tiles.consumers, consume, produce)
 
@@ -149,6 +153,10 @@ class Hopper(Engine):
     def start_turns(self) -> None:
         if self._tiles.consumers > 1:
             pl.when(self._consumer == 1)(self.end_turn)
+
+    def stop_turns(self) -> None:
+        if self._tiles.consumers > 1:
+            pl.when(self._consumer == 0)(self.await_turn)
 
     def await_turn(self) -> None:
         if self._tiles.consumers > 1:

@@ -16,7 +16,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide
+from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide, swizzled
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.gpus import Capability, limits
 
@@ -49,8 +49,7 @@ class Mma(Engine):
             width = math.gcd(size, 64)
             # The same bytes either way: cp.async insists on a tiling, and with one TMA would
             # insist on a length that is a multiple of 8.
-            tiling = () if has_tma else (plgpu.TilingTransform((8, width)),)
-            transforms = (*tiling, plgpu.SwizzleTransform(2 * width))
+            transforms = swizzled(width, tiled=not has_tma)
             shape = (*leading, size // width, rows, width)
             return plgpu.SMEM(shape, tile.dtype, transforms=transforms)
 
@@ -176,13 +175,10 @@ def _left_operand(tile: Array) -> Array:
     """
     layout = plgpu.Layout.MMA_LHS(tile.dtype)
 
-    @plgpu.inline_mgpu(
-        arg_types=(registers.TILE,),
-        return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout),
-    )
     def relabel_layout(_: Any, old: Any) -> Any:
         new = layout.to_mgpu()
         same = old.registers.reshape(new.registers_shape(old.shape))
         return mgpu.FragmentedArray(_registers=same, _layout=new, _is_signed=None)
 
-    return relabel_layout(tile)
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout)
+    return plgpu.inline_mgpu(arg_types=(registers.TILE,), return_type=result)(relabel_layout)(tile)

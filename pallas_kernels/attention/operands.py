@@ -63,8 +63,8 @@ class Call(NamedTuple):
         if self.tiles is not None:
             return self.tiles
         multiple = head_multiple(kind, self.capability)
-        sizes = (round_up(x.shape[-1], multiple) for x in (operands.key, operands.value))
-        tiles = choose_tiles(kind, self.capability, *sizes, self.scoring.biased)
+        key_size, value_size = (round_up(x.shape[-1], multiple) for x in operands[1:3])
+        tiles = choose_tiles(kind, self.capability, key_size, value_size, self.scoring.biased)
         queries, keys = (x.shape[self.time_axis] for x in operands[:2])
         return tiles.cut_to(keys, queries) if kind == "dkv" else tiles.cut_to(queries, keys)
 
@@ -86,7 +86,9 @@ class Call(NamedTuple):
         return x if self.heads_first else _MergedHeads(x.reshape(*x.shape[:-2], -1), x.shape)
 
     def inputs(self, operands: Operands) -> Operands:
-        return Operands(*map(self.for_copying, operands[:3]), *operands[3:])
+        """Applies `for_copying` to the query, the key and the value."""
+        query, key, value = map(self.for_copying, operands[:3])
+        return operands._replace(query=query, key=key, value=value)
 
     def vectors(self, ref: Ref, batch: Sequence[Index], head: Index, first: Index, n: int) -> Ref:
         """Returns `n` consecutive vectors of one head."""

@@ -19,7 +19,7 @@ _HALF = (jnp.float16, jnp.bfloat16)
 
 def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
     """Returns why the kernels cannot take a call, or None."""
-    query, key, value, *_, dropout_seeds = arrays
+    (query, key, value), dropout_seeds = arrays[:3], arrays[-1]
     if query.dtype not in _HALF:
         return f"the kernels take float16 and bfloat16, and the query is {query.dtype}"
     if not query.dtype == key.dtype == value.dtype:
@@ -83,7 +83,7 @@ def backward(
         gradients |= backward_kernels.key_value_gradients(operands, upstream, call, cached)
     if operands.sinks is not None and "sinks" in names:
         terms = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse) * baseline)
-        gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), arrays[-2])
+        gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), operands.sinks)
     return [gradients.get(name) for name in _NAMES]
 
 

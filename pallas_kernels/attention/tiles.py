@@ -75,7 +75,7 @@ def _wgmma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
 
 
 def _mma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
-    # A thread has 255 registers. Each size is the largest with which ptxas does not spill.
+    # A thread has 255 registers. Larger tiles than these spill, or crowd out a second block.
     if kind == "decode":
         return [Tiles(64, 64, 2), Tiles(64, 64, 1)]
     if kind == "forward":

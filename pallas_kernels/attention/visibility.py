@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -101,7 +100,7 @@ def zero_padding(x: Array, matters: Array, call: Call) -> Array:
 
 def _visible_pairs(operands: Operands, keys: int) -> Array:
     """Returns `[..., N|1, T, S]`, which XLA fuses into the reduction that follows."""
-    key = jax.lax.iota(jnp.int32, keys)
+    key = lax.iota(jnp.int32, keys)
     start, end = (x[..., None, :, None] for x in (operands.start, operands.end))
     return _and_not_hidden((key >= start) & (key < end), operands.biases)
 

@@ -67,7 +67,7 @@ _DECODING = {
     ),
     "H100-whole_cache": _case((), 2, 1024, 4, 2, 256, F16, value_size=32, scale=0.0),
 }
-_ON_EVERY_JAX = ("H100-left_padded_offset", "H100-decode", "A100-bias_mask_cap")
+_ON_EVERY_JAX = ("H100-plain", "A100-bias_mask_cap", "H100-whole_cache")
 # Their kernels differ from those of "H100-left_padded_offset" in the arrays' lengths alone.
 _SAME_KERNELS = [
     f"H100-{x}" for x in ("causal_grouped", "lengths_residual", "scattered_ranges", "segments")
