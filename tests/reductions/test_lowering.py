@@ -1,5 +1,7 @@
 """The properties of the compiled programs on which their speed rests."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +31,15 @@ def scratch_share(function, *shapes, dtype=jnp.float32):
 )
 def test_a_reduction_never_copies_its_input(op, shape, axis):
     assert scratch_share(lambda x: getattr(jaxops, op)(x, axis=axis), shape) < 0.25
+
+
+def test_a_huge_argmax_leaves_little_for_its_later_folds():
+    x = np.zeros((8200, 4096), np.float32)
+    x[8199, 7] = x[4100, 9] = x[8000, 9] = 1
+    for axis in (0, 1):
+        assert scratch_share(functools.partial(jaxops.argmax, axis=axis), x.shape) < 0.05
+    assert jaxops.argmax(x, axis=0)[6:10].tolist() == [0, 8199, 0, 4100]
+    assert jaxops.argmax(x, axis=1)[8198:].tolist() == [0, 7]
 
 
 def test_layer_norm_gradient_has_no_large_intermediate():

@@ -27,7 +27,12 @@ _STREAM_BYTES = 2 * _PAGE_BYTES
 # One 256-bit vector of float32.
 _LANES = 8
 # Interleaved parts make one stream, so only compile time limits their number.
-_INTERLEAVED_PARTS = range(32, 3, -1)
+_INTERLEAVED_PARTS = 32
+# XLA splits a fusion of more parts than this.
+_MOST_PARTS = 64
+# What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
+# faults cost more than the read. There the fewest leftovers win.
+_HUGE_BYTES = 2**27
 
 
 class Part(NamedTuple):
@@ -87,8 +92,9 @@ def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
     is_last = axis == x.ndim - 1
     if finely and is_last and streams_well(x, axis):
         return _interleaved_streams(axis, n, 4)
+    huge = finely and x.size * x.dtype.itemsize > _HUGE_BYTES
     if is_last and not streams_well(x, axis):
-        for number in _INTERLEAVED_PARTS:
+        for number in range(_MOST_PARTS if huge else _INTERLEAVED_PARTS, 3, -1):
             if n % (number * _LANES) == 0:
                 return _interleaved_parts(axis, n, number)
         if n >= 4 * _PARTS * _LANES:
@@ -97,6 +103,8 @@ def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
     if is_last and n > _PARTS:
         # Whole vectors leave no scalar remainder, and an odd number of them never aliases.
         length = (-(-length // _LANES) | 1) * _LANES
+    elif huge:
+        length = -(-n // _MOST_PARTS)
     elif n > _PARTS and length * inner * x.dtype.itemsize % _PAGE_BYTES == 0:
         length = -(-n // _ALIASED_PARTS)
     return [_consecutive_part(x.ndim, axis, n, start, length) for start in range(0, n, length)]
