@@ -58,7 +58,7 @@ def _case(
         functools.partial(call, jaxops.dot_product_attention),
         {"jax.nn": functools.partial(call, jax.nn.dot_product_attention)},
         floor,
-        torch=("benchmarks.torch_attention:attention", keywords),
+        torch=("benchmarks.attention_torch:attention", keywords),
         # Two products forward, and five more backward.
         flops=(14 if gradient else 4) * batch * queries * seen * heads * size,
         tolerance=3e-2 if bfloat16 else 1e-4,

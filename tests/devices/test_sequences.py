@@ -1,12 +1,12 @@
-"""Run by test_sharding.py, in a process of its own: the number of devices is fixed at start-up."""
+"""Recurrent layers and CRFs run each device's own sequences, to second order."""
 
 import jax
-import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.support import assert_close
+from tests.support import assert_close, quick_jit
 
 BATCH = 16  # A shard of it is still wide enough for the layers' second loop.
 
@@ -31,7 +31,7 @@ def with_derivatives(f):
 
         return jax.jvp(jax.grad(loss, (0, 1), has_aux=True), (x, weights), (x, weights))
 
-    return jax.jit(run)
+    return quick_jit(run)
 
 
 def check(f, arguments):
@@ -48,17 +48,14 @@ def check(f, arguments):
             assert_close(compiled(*placed), expected)
             if kind is AxisType.Explicit:
                 rows = jax.vmap(lambda x, n, w: f(x[None], n[None], w)[0], (0, 0, None))
-                assert_close(jax.jit(rows)(*placed), expected[0][1])
+                assert_close(quick_jit(rows)(*placed), expected[0][1])
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)  # Compiles sooner.
-    rng = np.random.default_rng(0)
-
+@pytest.mark.parametrize("function", [lstm, crf])
+def test_sharded_batch(function, rng):
     def draw(*shape):
-        return rng.normal(size=shape).astype(np.float32) / 2
+        return rng.normal(size=shape).astype("float32") / 2
 
     inputs = draw(BATCH, 4, 3), rng.integers(5, size=BATCH)
-    check(lstm, (*inputs, jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))))
-    check(crf, (*inputs, draw(3, 3)))
+    layer = jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))
+    check(function, (*inputs, layer if function is lstm else draw(3, 3)))
