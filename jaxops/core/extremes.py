@@ -3,11 +3,22 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 # Each combining step that picks one element, and whether it picks the largest.
 PICKS_LARGEST = {"max": True, "absmax": True, "min": False, "absmin": False}
+# Older versions of XLA:CPU can pass a NaN over in a minimum or maximum of a large array.
+XLA_KEEPS_NAN = jax.__version_info__ >= (0, 12)
+
+
+def extreme(keys: Array, largest: bool, axes: tuple[int, ...], initial: Any) -> Array:
+    """Returns the maximum or minimum, keeping the axes. A NaN wins."""
+    best = (jnp.max if largest else jnp.min)(keys, axes, keepdims=True, initial=initial)
+    if XLA_KEEPS_NAN or not jnp.issubdtype(keys.dtype, jnp.floating):
+        return best
+    return jnp.where(jnp.isnan(keys).any(axes, keepdims=True), keys.dtype.type(math.nan), best)
 
 
 def ranked(x: Array, combine: str) -> Array:

@@ -30,8 +30,8 @@ def reduce(
     where = extremes.taking_part(x, where, propagate_nan)
     keys = extremes.ranked(x, combine)
     identity = extremes.identity(combine, keys.dtype)
-    best = jnp.max if extremes.PICKS_LARGEST[combine] else jnp.min
-    winner = best(masked(keys, where, identity), axes, keepdims=True, initial=identity)
+    largest = extremes.PICKS_LARGEST[combine]
+    winner = extremes.extreme(masked(keys, where, identity), largest, axes, identity)
     values = extremes.from_ranked(winner.squeeze(axes), dtype, combine)
     if not with_index:
         return (values,)
@@ -80,7 +80,7 @@ def _accumulate(
 
 def _power_norm(x: Array, where: Array | None, axes: tuple[int, ...], order: float) -> Array:
     """Divides by the element with the largest power, so that every power is at most 1."""
-    best, identity = (jnp.max, 0.0) if order > 0 else (jnp.min, jnp.inf)
-    size = best(masked(x, where, identity), axes, keepdims=True, initial=identity)
+    identity = 0.0 if order > 0 else jnp.inf
+    size = extremes.extreme(masked(x, where, identity), order > 0, axes, identity)
     powers = masked((x / size) ** order, where).sum(axes, keepdims=True)
     return jnp.where((size == 0) | jnp.isinf(size), size, size * powers ** (1 / order))

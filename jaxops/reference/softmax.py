@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.extremes import extreme
 from jaxops.core.moments import masked
 
 
 def softmax(x: Array, where: Array | None, *, kind: str, axes: tuple[int, ...]) -> tuple[Array]:
     """Returns the result of `kind`. A log-sum-exp drops the axes, and is at least float32."""
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
-    peak = lax.stop_gradient(logits).max(axes, keepdims=True, initial=-jnp.inf)
+    peak = extreme(lax.stop_gradient(logits), True, axes, -jnp.inf)
     empty = peak == -jnp.inf
     shifted = jnp.where(empty, -jnp.inf, logits - peak)
     total = jnp.where(empty, 1, jnp.exp(shifted).sum(axes, keepdims=True))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.autodiff import Operands
+from jaxops.core.extremes import XLA_KEEPS_NAN, extreme
 from jaxops.core.moments import masked
 from jaxops.xla.passes import separate_copies
 
@@ -37,7 +38,8 @@ def forward(
     e = _exponentials(x, where, axes, on_cpu)
     if kind == "logsumexp":
         # Less an infinite peak, the terms are NaN.
-        y = jnp.where(e.peak == jnp.inf, jnp.inf, e.peak + jnp.log(e.total))
+        peak = e.peak if XLA_KEEPS_NAN else extreme(e.logits, True, axes, -jnp.inf)
+        y = jnp.where(peak == jnp.inf, jnp.inf, e.peak + jnp.log(e.total))
         return (jnp.where(e.empty, -jnp.inf, y).squeeze(axes),)
     if kind == "softmax":
         return (masked(e.terms / e.total, where).astype(x.dtype),)

@@ -25,7 +25,8 @@ def awkward_inputs(rng, shape):
 
 
 @pytest.mark.parametrize(
-    ("layout", "implementation"), [*((layout, "xla") for layout in LAYOUTS), ("apart", "reference")]
+    ("layout", "implementation"),
+    [*((layout, "xla") for layout in LAYOUTS), ("ragged_rows", "reference")],
 )
 def test_first_largest_or_first_nan_wins(rng, layout, implementation):
     shape, axis = LAYOUTS[layout]

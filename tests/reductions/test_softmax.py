@@ -78,6 +78,12 @@ def test_nan_and_infinity(implementation):
     assert_array_equal(y, [[np.nan] * 2] * 3 + [[1, 0]])
 
 
+def test_a_nan_in_a_long_row_is_not_passed_over(implementation):
+    x = np.full((3, 4100), -np.inf, np.float32)
+    x[:, 77], x[1, 2000], x[2, 2000] = np.nan, np.inf, 1
+    assert all(np.isnan(y).all() for y in all_kinds(x, axis=1, implementation=implementation))
+
+
 def test_half_precision_softmax_of_a_long_row_sums_to_one(implementation):
     y = jaxops.softmax(jnp.zeros(70000, jnp.float16), implementation=implementation)
     assert_allclose(np.asarray(y, float).sum(), 1, rtol=5e-3)
