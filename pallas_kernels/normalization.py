@@ -17,6 +17,7 @@ from pallas_kernels.skeleton.space import Shape, shape_refusal, type_refusal
 # Large slices are first scaled by this, so that neither x - mean overflows nor the reciprocal of
 # the deviation underflows.
 _HEADROOM = 2.0**-4
+_GRADIENTS = ("dx", "d_scale", "d_bias")
 
 
 def refusal(
@@ -121,9 +122,6 @@ def backward(
         gradients[name].reshape(operand.shape).astype(operand.dtype) if name in names else None
         for name, operand in zip(_GRADIENTS, operands, strict=True)
     )
-
-
-_GRADIENTS = ("dx", "d_scale", "d_bias")
 
 
 def _name(centered: bool) -> str:
