@@ -39,6 +39,9 @@ def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
 def forward(*arrays: Any, **options: Any) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     operands, call = _gather(arrays, **options)
+    if operands.query.size == 0:  # `vmap` over nothing. A grid cannot be empty.
+        rows, dtype = operands.query.shape[:-1], operands.query.dtype
+        return jnp.zeros((*rows, operands.value.shape[-1]), dtype), jnp.zeros(rows, jnp.float32)
     few_queries = operands.query.shape[call.time_axis] <= decode.MAX_QUERIES
     out, lse = (decode if few_queries else forward_kernel).attend(operands, call)
     return out, call.time_last(lse)
@@ -54,6 +57,8 @@ def backward(
 ) -> list[Array | None]:
     """Returns a gradient for each operand that is wanted, and None for the others."""
     operands, call = _gather(arrays, **options)
+    if operands.query.size == 0:
+        return [jnp.zeros_like(x) if flag else None for x, flag in zip(arrays, wanted, strict=True)]
     names = [name for name, flag in zip(_NAMES, wanted, strict=True) if flag]
     (out, lse), (d_out, d_lse) = outputs, cotangents
     d_out = jnp.zeros_like(out) if d_out is None else d_out

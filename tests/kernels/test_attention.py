@@ -113,6 +113,14 @@ def test_the_residual_alone_has_a_gradient():
     np.testing.assert_array_equal(d_value, 0)
 
 
+def test_vmap_over_nothing():
+    query, key, value = toy(3)
+    gradient = jax.grad(lambda query, key: pallas(query, key, value).sum(), (0, 1))
+    with as_on("H100"):
+        gradients = jax.vmap(gradient, (0, None))(query[None][:0], key)
+    assert [x.shape for x in gradients] == [(0, 3, 1, 1)] * 2
+
+
 @pytest.mark.parametrize(
     ("reason", "change"),
     [
