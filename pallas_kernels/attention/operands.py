@@ -64,7 +64,8 @@ class Call(NamedTuple):
             return self.tiles
         multiple = head_multiple(kind, self.capability)
         key_size, value_size = (round_up(x.shape[-1], multiple) for x in operands[1:3])
-        tiles = choose_tiles(kind, self.capability, key_size, value_size, self.scoring.biased)
+        adjusted = self.scoring.biased or self.scoring.soft_cap is not None
+        tiles = choose_tiles(kind, self.capability, key_size, value_size, adjusted)
         queries, keys = (x.shape[self.time_axis] for x in operands[:2])
         return tiles.cut_to(keys, queries) if kind == "dkv" else tiles.cut_to(queries, keys)
 

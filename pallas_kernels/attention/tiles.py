@@ -48,11 +48,14 @@ def head_multiple(kind: Pass, capability: Capability) -> int:
 
 
 def choose_tiles(
-    kind: Pass, capability: Capability, key_size: int, value_size: int, biased: bool
+    kind: Pass, capability: Capability, key_size: int, value_size: int, adjusted: bool
 ) -> Tiles:
-    """Returns the first of the candidates that fits in shared memory. Head sizes are padded."""
+    """Returns the first of the candidates that fits in shared memory.
+
+    The head sizes are padded ones. `adjusted` tells that a bias or a soft cap needs registers too.
+    """
     rule = _wgmma_candidates if uses_wgmma(kind, capability) else _mma_candidates
-    candidates = rule(kind, max(key_size, value_size), biased)
+    candidates = rule(kind, max(key_size, value_size), adjusted)
     return next(
         tiles for tiles in candidates if fits(tiles, kind, capability, key_size, value_size)
     )
@@ -66,21 +69,21 @@ def fits(tiles: Tiles, kind: Pass, capability: Capability, key_size: int, value_
     return 2 * elements + _BOOKKEEPING_BYTES <= limits(capability).shared_memory
 
 
-def _wgmma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
+def _wgmma_candidates(kind: Pass, widest: int, adjusted: bool) -> list[Tiles]:
     # A consumer has 240 registers, and a float32 tile of 64 x n takes n / 2 of them. Wider steps
     # amortize the waits, so each pass takes the widest that leaves ptxas room.
     widest_for_128 = 64 if kind == "dkv" else 128
-    columns = 128 if widest <= widest_for_128 and not biased else 64
+    columns = 128 if widest <= widest_for_128 and not adjusted else 64
     return [Tiles(64, columns, 2, consumers=2), Tiles(64, columns, 2)]
 
 
-def _mma_candidates(kind: Pass, widest: int, biased: bool) -> list[Tiles]:
+def _mma_candidates(kind: Pass, widest: int, adjusted: bool) -> list[Tiles]:
     # A thread has 255 registers. Larger tiles than these spill, or crowd out a second block.
     if kind == "decode":
         return [Tiles(64, 64, 2), Tiles(64, 64, 1)]
     if kind == "forward":
         # Each warp reads the whole streamed tile, so more rows mean fewer reads for each product.
-        rows = 128 if widest <= 64 and not biased else 64
+        rows = 128 if widest <= 64 and not adjusted else 64
         # One stage, since the key's tile loads while the value's is used, and the other way round.
         # The memory saved lets a second block share the multiprocessor.
         return [Tiles(rows, 64 if widest <= 128 else 32, 1)]

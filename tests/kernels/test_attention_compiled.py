@@ -98,10 +98,10 @@ def test_checkpoint_and_a_batch_wider_than_a_grid_axis(compile_for, x64):
 
 @pytest.mark.parametrize("capability", [*GPUS.values(), (8, 6), (8, 7), (12, 1)])
 def test_every_head_size_has_tiles_that_fit(capability):
-    for kind, biased in itertools.product(["forward", "decode", "dq", "dkv"], [False, True]):
+    for kind, adjusted in itertools.product(["forward", "decode", "dq", "dkv"], [False, True]):
         multiple = tiles.head_multiple(kind, capability)
         for sizes in itertools.product(range(multiple, 257, multiple), repeat=2):
-            chosen = tiles.choose_tiles(kind, capability, *sizes, biased)
+            chosen = tiles.choose_tiles(kind, capability, *sizes, adjusted)
             assert tiles.fits(chosen, kind, capability, *sizes)
 
 
