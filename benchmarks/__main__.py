@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
     parser.add_argument("--match", default="", help="only the cases whose name holds this")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     parser.add_argument("--chart", type=Path, help="draw the attention suite into this file")
     args = parser.parse_args()

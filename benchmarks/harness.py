@@ -21,7 +21,8 @@ from benchmarks.torch_worker import seconds_per_call
 OURS = "jaxops"
 # Long enough for the idle threads of the last contender to stop spinning.
 _SETTLE_SECONDS = 0.02
-_TURN_SECONDS = 0.1
+# Many short turns, since a shared machine's speed drifts within a second.
+_TURN_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ def pin_xla_threads() -> None:
         os.sched_setaffinity(worker, {cores[i % len(cores)]})
 
 
-def measure(case: Case, torch: TorchProcess | None = None, rounds: int = 5) -> dict[str, float]:
+def measure(case: Case, torch: TorchProcess | None = None, rounds: int = 11) -> dict[str, float]:
     """Returns each contender's seconds per call: the median over `rounds` interleaved turns."""
     inputs = case.inputs(np.random.default_rng(0))
     arrays = jax.tree.map(jnp.asarray, list(inputs))

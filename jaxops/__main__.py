@@ -51,6 +51,8 @@ def _probes() -> Iterator[_Probe]:
     yield reduction("min_with_index", (300_001,), 0, "float32")
     yield reduction("logsumexp", (70, 3000), 1, "float32")
     yield reduction("softmax", (70, 3000), 1, "float16")
+    yield reduction("log_softmax", (2, 9002), 1, "float32")
+    yield reduction("softmax", (70_001,), 0, "float32")
     yield _Probe("layer_norm", jaxops.layer_norm, [(70, 768), (768,), (768,)], "float32")
     yield _Probe("rms_norm", jaxops.rms_norm, [(70, 4096), (4096,)], "bfloat16")
 

@@ -79,6 +79,11 @@ def is_concrete(x: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
+def has_symbolic_shape(x: Array) -> bool:
+    """Tells whether a size of `x` is not known at trace time, as `jax.export` allows."""
+    return any(map(jax.export.is_symbolic_dim, x.shape))
+
+
 def static_float(x: Any, name: str) -> float:
     """Reads a real number that must be known at trace time."""
     if not is_concrete(x):
@@ -86,6 +91,13 @@ def static_float(x: Any, name: str) -> float:
     if np.ndim(x) != 0 or np.asarray(x).dtype.kind in "OSUc":
         raise TypeError(f"{name} must be one real number, got {x!r}")
     return float(x)
+
+
+def static_flag(flag: Any, name: str) -> bool:
+    """Reads an option that must be known at trace time."""
+    if not is_concrete(flag):
+        raise TypeError(f"{name} must be a Python bool, not a traced value; make it static")
+    return bool(flag)
 
 
 def static_int(x: Any, name: str) -> int:

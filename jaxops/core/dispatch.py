@@ -26,6 +26,7 @@ import jax
 from jax import Array
 
 from jaxops.core import sharding
+from jaxops.core.arguments import has_symbolic_shape
 from jaxops.core.autodiff import Function, Operands, differentiable
 from jaxops.core.device import target_gpu
 from jaxops.core.explain import record
@@ -79,6 +80,8 @@ def run(
 ) -> Sequence[Array]:
     """Runs `op`, known to the user as `name`, and returns its outputs."""
     check_implementation(implementation)
+    if any(map(has_symbolic_shape, jax.tree.leaves(operands))):
+        op = op.without_kernels("tiles cannot be chosen for a symbolic shape")
     call = _Call(op, name, options, named=implementation is not None)
     operands = sharding.vary_like(tuple(operands))
     chosen = implementation or preferred_implementation() or "pallas"

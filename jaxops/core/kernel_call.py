@@ -102,7 +102,7 @@ def _lower(
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, call: KernelCall, **_: Any
+    operands: Sequence[Array], axes: Sequence[int | None], *, call: KernelCall, jaxpr: Any, **_: Any
 ) -> tuple[Sequence[Array], list[int]]:
     shared = {i for i, axis in enumerate(axes) if axis is None}
     if call.broadcasts is not None:
@@ -110,6 +110,9 @@ def _batch(
     in_axes = tuple(None if i in shared else 0 for i in range(len(operands)))
     operands = jax.vmap(lambda *xs: xs, tuple(axes), in_axes)(*operands)
     size = operands[in_axes.index(0)].shape[0]
+    if size == 0:  # No kernel need cope with an empty axis.
+        nothing = [jnp.zeros((0, *y.shape), y.dtype) for y in jaxpr.out_avals]
+        return sharding.vary_like(nothing, operands), [0] * len(nothing)
     depth = max(map(len, call.signature.operands + call.signature.results))
     label = sharding.visible_labels((f"mapped{depth}",), (size,))
 

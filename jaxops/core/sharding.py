@@ -31,7 +31,7 @@ class Signature(NamedTuple):
 
 def visible_labels(labels: Labels, shape: Sequence[int]) -> Labels:
     """Drops the labels of axes of size 1: they are broadcast, so every shard needs them whole."""
-    return tuple(label if n > 1 else None for label, n in zip(labels, shape, strict=True))
+    return tuple(label if n not in (0, 1) else None for label, n in zip(labels, shape, strict=True))
 
 
 def varying_axes(*arrays: Any) -> frozenset[str]:

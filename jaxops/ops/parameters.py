@@ -1,4 +1,4 @@
-"""Reads and checks the parameters of a layer: its weights, sizes and flags."""
+"""Reads and checks the parameters of a layer: its weights and sizes."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops.core.arguments import as_floating, is_concrete, static_int
+from jaxops.core.arguments import as_floating, static_int
 from jaxops.core.foreign import is_foreign, to_jax
 
 P = ParamSpec("P")
@@ -41,13 +41,6 @@ def positive_size(size: Any, name: str) -> int:
     if size < 1:
         raise ValueError(f"{name} must be at least 1, got {size}")
     return size
-
-
-def static_flag(flag: Any, name: str) -> bool:
-    """Reads an option that must be known at trace time."""
-    if not is_concrete(flag):
-        raise TypeError(f"{name} must be a Python bool, not a traced value; make it static")
-    return bool(flag)
 
 
 def uniform(key: Array, shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:

@@ -16,12 +16,13 @@ from jaxops.core.arguments import (
     as_floating,
     as_positions,
     check_broadcasts_to,
+    static_flag,
     static_int,
 )
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
 from jaxops.enums import OpReqType
-from jaxops.ops.parameters import as_parameter, positive_size, static_flag
+from jaxops.ops.parameters import as_parameter, positive_size
 from jaxops.ops.sequence_batch import as_lengths
 from jaxops.ops.sliding_window import window_mask, window_product
 

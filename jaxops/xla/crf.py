@@ -43,7 +43,7 @@ def best_path(
     (_, last), alphas = lax.scan(forward, (first, first), (emissions.swapaxes(0, 1), valid))
     _, tags = lax.scan(back, jnp.broadcast_to(end, first.shape), (alphas, valid), reverse=True)
     spoilt = jnp.isnan(transitions).any() & (valid.sum((0, 2)) > 1)
-    spoilt |= jnp.isnan(jnp.where(valid, alphas, 0).max((0, 2)))
+    spoilt |= (valid & jnp.isnan(alphas)).any((0, 2))
     return tags.T, jnp.where(spoilt, jnp.nan, (last + end).max(1))
 
 

@@ -120,6 +120,12 @@ def test_empty_axes(batch, t, s, size):
     chex.assert_trees_all_equal_shapes(gradients(jaxops.dot_product_attention, *arrays), arrays)
 
 
+def test_vmap_over_nothing():
+    x = jnp.ones((0, 40, 2, 8))
+    mapped = jax.vmap(functools.partial(gradients, jaxops.dot_product_attention))
+    chex.assert_trees_all_equal_shapes(mapped(x, x, x), (x, x, x))
+
+
 def test_agrees_with_jax_nn_where_both_are_defined():
     case = make_case((2,), 9, 9, 4, 2, 8, np.float32, mask=(2, 1, 9, 9), scale=0.4)
     case.options["mask"] |= np.eye(9, dtype=bool)

@@ -72,7 +72,7 @@ def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Siz
         )
     batches = [x.shape[:-3] for x in (query, key, value)]
     try:
-        batch = np.broadcast_shapes(*batches)
+        batch = jnp.broadcast_shapes(*batches)
     except ValueError:
         raise ValueError(
             f"the batch axes of query, key and value must broadcast, got {batches}; "
@@ -135,8 +135,6 @@ def read_arguments(
 
 
 def _read_window(size: Any, is_causal: bool) -> Window:
-    if not arguments.is_concrete(is_causal):
-        raise TypeError("is_causal must be a Python bool, not a traced value; make it static")
     sides = tuple(size) if isinstance(size, Sequence) or np.ndim(size) else (size, size)
     read = [n if n is None else arguments.static_int(n, "local_window_size") for n in sides]
     if len(read) != 2 or any(n is not None and n < 0 for n in read):
@@ -145,7 +143,7 @@ def _read_window(size: Any, is_causal: bool) -> Window:
             f"{size!r}; (n, 0) sees the query's own key and the n before it"
         )
     before, after = (None if n is None or n >= FARTHEST else n for n in read)
-    return before, 0 if is_causal else after
+    return before, 0 if arguments.static_flag(is_causal, "is_causal") else after
 
 
 def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to
+from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to, static_flag
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
-from jaxops.ops.parameters import static_flag
 from jaxops.ops.recurrent.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights, checked_gru, checked_lstm
 from jaxops.ops.sequence_batch import as_lengths, as_sequences, over_batch, within_lengths

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core import dispatch, sharding
-from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.arguments import accumulation_dtype, has_symbolic_shape
 from jaxops.core.extremes import PICKS_LARGEST
 from jaxops.core.moments import masked
 from jaxops.core.preference import Implementation, preferred_implementation
@@ -62,6 +62,8 @@ def reduce(
     if combine in PICKS_LARGEST:
         x = x.astype(dtype)  # The largest magnitude of integers is a floating-point norm too.
     has_rule = jnp.issubdtype(x.dtype, jnp.inexact) and combine in derivatives.HAVE_RULES
+    symbolic = has_symbolic_shape(x)
+    small = not symbolic and x.size < 2**31
     options: dict[str, Any] = {
         "combine": combine,
         "axes": axes,
@@ -69,11 +71,11 @@ def reduce(
         "propagate_nan": propagate_nan,
         # A norm's derivative divides by it, and needs it before it is rounded.
         "dtype": accumulation_dtype(dtype) if has_rule and combine not in PICKS_LARGEST else dtype,
-        "index_dtype": jnp.dtype(jnp.int32 if x.size < 2**31 else jax.dtypes.result_type(int)),
+        "index_dtype": jnp.dtype(jnp.int32 if small else jax.dtypes.result_type(int)),
         **({} if order is None else {"order": order}),
     }
 
-    op = _TUNED if xla.improves_on_formula(x, where, **options) else _FORMULA
+    op = _TUNED if not symbolic and xla.improves_on_formula(x, where, **options) else _FORMULA
     if _may_split(x, axes) and index_dtype is None:
         asked_for_kernel = (implementation or preferred_implementation()) == "pallas"
         op = _FORMULA if asked_for_kernel else _FORMULA.without_kernels(_WOULD_GATHER)

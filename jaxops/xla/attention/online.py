@@ -95,7 +95,7 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     state = vary_like((top, jnp.exp(sink - _finite_shift(top)), weighted), problem.query)
     loop: Any = _over_chunks_reversibly if differentiable else over_chunks
     top, total, weighted = loop(tile, step, state)
-    total = jnp.where(top == -jnp.inf, 1, total)
+    total = jnp.where(total == 0, 1, total)
     return weighted / total, top + jnp.log(total)
 
 
