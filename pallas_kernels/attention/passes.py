@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.attention import backward_kernels, decode, forward_kernel, visibility
 from pallas_kernels.attention.backward_kernels import Upstream
@@ -15,6 +15,8 @@ from pallas_kernels.gpus import Capability
 
 _NAMES = ("query", "key", "value", "start", "end", "bias", "mask", "sinks", "dropout_seeds")
 _HALF = (jnp.float16, jnp.bfloat16)
+# A float32 log-sum-exp beyond this is rounded by more than a float16 probability is.
+_COARSE_LSE = 2**12
 
 
 def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
@@ -39,9 +41,6 @@ def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
 def forward(*arrays: Any, **options: Any) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     operands, call = _gather(arrays, **options)
-    if operands.query.size == 0:  # `vmap` over nothing. A grid cannot be empty.
-        rows, dtype = operands.query.shape[:-1], operands.query.dtype
-        return jnp.zeros((*rows, operands.value.shape[-1]), dtype), jnp.zeros(rows, jnp.float32)
     few_queries = operands.query.shape[call.time_axis] <= decode.MAX_QUERIES
     out, lse = (decode if few_queries else forward_kernel).attend(operands, call)
     return out, call.time_last(lse)
@@ -57,8 +56,6 @@ def backward(
 ) -> list[Array | None]:
     """Returns a gradient for each operand that is wanted, and None for the others."""
     operands, call = _gather(arrays, **options)
-    if operands.query.size == 0:
-        return [jnp.zeros_like(x) if flag else None for x, flag in zip(arrays, wanted, strict=True)]
     names = [name for name, flag in zip(_NAMES, wanted, strict=True) if flag]
     (out, lse), (d_out, d_lse) = outputs, cotangents
     d_out = jnp.zeros_like(out) if d_out is None else d_out
@@ -77,6 +74,10 @@ def backward(
     lse = call.time_last(lse)
     # Logits that all overflowed to -inf leave a query as dead as one that sees no key.
     live &= lse != -jnp.inf
+    if arrays[_NAMES.index("bias")] is not None:
+        correction = _rounding_correction(operands, call, jnp.where(live, lse, 0))
+        d_out = (d_out * call.time_last(correction)[..., None]).astype(d_out.dtype)
+        baseline *= correction
     upstream = Upstream(
         d_out, jnp.where(live, lse / call.scoring.unit, jnp.inf), jnp.where(live, baseline, 0)
     )
@@ -90,6 +91,24 @@ def backward(
         terms = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse) * baseline)
         gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), operands.sinks)
     return [gradients.get(name) for name in _NAMES]
+
+
+def _rounding_correction(operands: Operands, call: Call, lse: Array) -> Array:
+    """Returns 1 over each query's sum of `exp(logits - lse)`, as `[..., N, T]`.
+
+    With a bias like -1e9 on all of a query's keys, float32 rounds the logarithm of the sum away.
+    One more forward pass, with `-lse` as a last bias, recovers it. It runs only for such calls.
+    """
+    coarse = jnp.abs(lse) > _COARSE_LSE
+
+    def measure() -> Array:
+        shifted = operands._replace(biases=(*operands.biases, -lse[..., None]), sinks=None)
+        total = jnp.exp(forward_kernel.attend(shifted, call)[1])
+        if operands.sinks is not None:
+            total += jnp.exp(operands.sinks[..., None] - lse)
+        return jnp.where(coarse & (total != 0), 1 / total, 1)
+
+    return lax.cond(coarse.any(), measure, lambda: jnp.ones_like(lse))
 
 
 def _gather(

@@ -59,6 +59,18 @@ def test_transformations(name):
         check_transformation(name, case.ours("pallas"), case.oracle, *case.arrays.values())
 
 
+@pytest.mark.parametrize(("gpu", "bias"), [("H100", -1e9), ("A100", np.finfo(np.float32).min)])
+def test_a_finite_bias_on_a_whole_row_hides_nothing(gpu, bias):
+    query, key, value = make_case((), 40, 70, 1, 1, 8, F16).arrays.values()
+    bias = np.where(np.arange(40) < 30, 0, bias).astype(np.float32)[:, None]
+
+    def total(value):
+        return pallas(0 * query, key, value, bias).astype(np.float32).sum()
+
+    with as_on(gpu):
+        assert_close(jax.jit(jax.grad(total))(value), np.full(value.shape, 40 / 70))
+
+
 def test_jvp():
     case = make_case((), 33, 33, 1, 1, 8, F16, is_causal=True, return_residual=True)
     arrays = list(case.arrays.values())
