@@ -139,12 +139,17 @@ def test_reverse_mode_runs_the_backward_pass(transformation):
 
 
 @pytest.mark.usefixtures("x64")
-def test_third_order_and_reverse_over_forward(rng):
+@pytest.mark.parametrize("scanned", [False, True])
+def test_third_order_and_reverse_over_forward(scanned, rng):
     x, w = rng.normal(size=(4, 3)), rng.normal(size=3)
 
     def derivatives(f):
         def line(t):
-            return jnp.sin(f(t * x, w)[0]).sum()
+            if not scanned:
+                return jnp.sin(f(t * x, w)[0]).sum()
+            # JAX hoists the call on constants out of the loop, and may drop its custom rule.
+            step = lambda h, _: (f(h, w)[0] * f(t * x, w)[0] / 9, None)  # noqa: E731
+            return jax.lax.scan(step, x, length=2)[0].sum()
 
         return jax.grad(jax.grad(jax.grad(line)))(0.7), jax.grad(jax.jacfwd(line))(0.7)
 

@@ -68,6 +68,30 @@ def differentiable(
     return op
 
 
+def backward_of(twin: Function) -> Backward:
+    """Returns the backward pass that JAX derives from `twin`."""
+
+    def backward(
+        operands: Operands, _: Sequence[Array], cotangents: Operands, wanted: tuple[bool, ...]
+    ) -> Sequence[Array]:
+        used = [c is not None for c in cotangents]
+        function, live = _restricted(twin, operands, wanted, used)
+        return jax.vjp(function, *live)[1](_pick(cotangents, used))
+
+    return backward
+
+
+def _restricted(
+    function: Function, operands: Operands, wanted: Sequence[bool], kept: Sequence[bool]
+) -> tuple[Function, list[Array]]:
+    """Returns `function` from its wanted operands to its kept outputs, and those operands."""
+
+    def of_wanted(*live: Array) -> list[Array]:
+        return _pick(function(*_put(operands, wanted, live)), kept)
+
+    return of_wanted, _pick(operands, wanted)
+
+
 def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
@@ -92,36 +116,25 @@ class _Passes:
         self.backward, self.twin, self.tree = backward, twin, tree
         self.wanted, self.smooth = wanted, smooth
 
-    def _twin_of_wanted(self, known: Sequence[Array]) -> tuple[Function, list[Array]]:
-        operands, _ = self.tree.unflatten(known)
-
-        def twin(*live: Array) -> list[Array]:
-            return _pick(self.twin(*_put(operands, self.wanted, live)), self.smooth)
-
-        return twin, _pick(operands, self.wanted)
-
     def push(self, known: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        return jax.jvp(*self._twin_of_wanted(known), list(tangents))[1]
+        operands, _ = self.tree.unflatten(known)
+        return jax.jvp(*_restricted(self.twin, operands, self.wanted, self.smooth), list(tangents))[
+            1
+        ]
 
     def pull(self, known: Sequence[Array], cotangents: Operands) -> list[Array]:
-        @jax.custom_jvp
-        def by_hand(known: Sequence[Array], cotangents: Operands) -> list[Array]:
-            assert self.backward is not None
+        def run(backward: Any, known: Sequence[Array], cotangents: Operands) -> list[Array]:
             operands, outputs = self.tree.unflatten(known)
             cotangents = _put([None] * len(outputs), self.smooth, cotangents)
-            return list(self.backward(operands, outputs, cotangents, self.wanted))
+            return list(backward(operands, outputs, cotangents, self.wanted))
 
-        def by_twin(known: Sequence[Array], cotangents: Operands) -> list[Array]:
-            twin, live = self._twin_of_wanted(known)
-            used = [c is not None for c in cotangents]
-            _, transpose = jax.vjp(lambda *live: _pick(twin(*live), used), *live)
-            return list(transpose(_pick(cotangents, used)))
-
-        by_hand.defjvp(lambda xs, ts: (by_hand(*xs), _jvp_of_nonzero(by_twin, xs, ts)), True)
+        by_hand: Any = jax.custom_jvp(lambda *arguments: run(self.backward, *arguments))
+        by_twin = functools.partial(run, backward_of(self.twin))
+        by_hand.defjvp(lambda xs, ts: (by_hand(*xs), jvp_of_nonzero(by_twin, xs, ts)), True)
         return by_hand(known, cotangents)
 
 
-def _jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """Returns the tangent of `function`, holding still the arguments with a symbolic zero."""
     leaves, tree = jax.tree.flatten(primals)
     tangents = jax.tree.leaves(tangents, lambda t: isinstance(t, ad.Zero))
@@ -145,7 +158,7 @@ def _evaluate(*operands: Array, push: Any, num_known: int, **_: Any) -> list[Arr
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     evaluate = functools.partial(_evaluate, **params)
-    d_results = _jvp_of_nonzero(evaluate, tuple(operands), tuple(tangents))
+    d_results = jvp_of_nonzero(evaluate, tuple(operands), tuple(tangents))
     return _tangent_p.bind(*operands, **params), d_results
 
 

@@ -27,7 +27,7 @@ from jax import Array
 
 from jaxops.core import sharding
 from jaxops.core.arguments import has_symbolic_shape
-from jaxops.core.autodiff import Function, Operands, differentiable
+from jaxops.core.autodiff import Function, Operands, backward_of, differentiable
 from jaxops.core.device import target_gpu
 from jaxops.core.explain import record
 from jaxops.core.kernel_call import KernelCall, call_kernel
@@ -107,7 +107,7 @@ def run(
     return differentiable(
         with_current_settings(functools.partial(call.forward, on_gpu)),
         with_current_settings(functools.partial(call.backward, on_gpu)) if has_backward else None,
-        with_current_settings(functools.partial(call.plain, op.twin or op.reference)),
+        with_current_settings(call.twin),
         with_current_settings(functools.partial(call.forward, on_gpu, **op.saving))
         if op.saving
         else None,
@@ -146,14 +146,20 @@ class _Call:
             arrays,
         )
 
+    def twin(self, *operands: Array | None) -> Sequence[Array]:
+        return self.plain(self.op.twin or self.op.reference, *operands)
+
     def forward(self, on_gpu: bool, *operands: Array | None, **overrides: Any) -> Sequence[Array]:
         arrays, tree = jax.tree.flatten(operands)
 
         def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
             return self._pass("forward", on_gpu, on_cpu)(*jax.tree.unflatten(tree, xs), **overrides)
 
+        def twin(*xs: Array) -> Sequence[Array]:
+            return self.twin(*jax.tree.unflatten(tree, xs))
+
         broadcasts = range(1, len(arrays))
-        return self._launch(self.name, function, self.signature(operands), broadcasts, arrays)
+        return self._launch(self.name, function, twin, self.signature(operands), broadcasts, arrays)
 
     def backward(
         self,
@@ -176,6 +182,9 @@ class _Call:
             )
             return [g for g, flag in zip(gradients, wanted, strict=True) if flag]
 
+        def twin(*xs: Array) -> Sequence[Array]:
+            return backward_of(self.twin)(*jax.tree.unflatten(tree, xs), wanted)
+
         inputs, results = self.signature(operands)
         live = [flag for flag, x in zip(wanted, operands, strict=True) if x is not None]
         given = tuple(
@@ -187,7 +196,7 @@ class _Call:
         )
         # Under `vmap` each example has its own gradient, even for an operand that they share.
         broadcasts = [i for i in range(1, len(live)) if not live[i]]
-        return self._launch(name, function, signature, broadcasts, arrays)
+        return self._launch(name, function, twin, signature, broadcasts, arrays)
 
     def _pass(self, which: str, on_gpu: bool, on_cpu: bool) -> Callable[..., Any]:
         # A call that is traced for a GPU may still be placed on the CPU.
@@ -217,11 +226,19 @@ class _Call:
         self,
         name: str,
         function: Function,
+        twin: Function,
         signature: sharding.Signature,
         broadcasts: Sequence[int],
         arrays: Sequence[Array],
     ) -> Sequence[Array]:
         shared = frozenset(broadcasts) if self.op.broadcasts else None
         return call_kernel(
-            KernelCall(name, with_current_settings(function), signature, shared), arrays
+            KernelCall(
+                name,
+                with_current_settings(function),
+                with_current_settings(twin),
+                signature,
+                shared,
+            ),
+            arrays,
         )

@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from jaxops.core import sharding
+from jaxops.core.autodiff import jvp_of_nonzero
 from jaxops.core.device import default_device
 
 
@@ -29,6 +30,9 @@ class KernelCall:
     Attributes:
         name: shown in jaxprs and profiles.
         function: takes `on_cpu`, then the operands, and returns the results.
+        twin: takes the operands, and returns the same results in JAX that can be differentiated.
+            `core.autodiff` normally differentiates in its place, but JAX can strip a `custom_jvp`
+            from the body of a `scan` that it has differentiated once.
         signature: the labels of their axes.
         broadcasts: set if every array has the same leading batch axes, any number of them. It
             lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
@@ -36,6 +40,7 @@ class KernelCall:
 
     name: str
     function: Callable[..., Sequence[Array]]
+    twin: sharding.Function
     signature: sharding.Signature
     broadcasts: frozenset[int] | None = None
 
@@ -44,7 +49,7 @@ class KernelCall:
 
 
 def call_kernel(call: KernelCall, operands: Sequence[Array]) -> Sequence[Array]:
-    """Runs `call` on `operands`, each device on its own shard. It cannot be differentiated."""
+    """Runs `call` on `operands`, each device on its own shard."""
     if sharding.is_explicitly_sharded(operands):
         local = lambda *shards: call_kernel(call, shards)  # noqa: E731
         return sharding.on_explicit_shards(local, call.signature, operands)
@@ -116,10 +121,12 @@ def _batch(
     depth = max(map(len, call.signature.operands + call.signature.results))
     label = sharding.visible_labels((f"mapped{depth}",), (size,))
 
+    shared_label: sharding.Labels = ()
     if call.broadcasts is None:
-        function, shared_label = _mapped(call.function, in_axes), ()
+        function, twin = _mapped(call.function, in_axes), jax.vmap(call.twin, in_axes)
+        call = dataclasses.replace(call, function=function, twin=twin)
     else:
-        function, shared_label = call.function, (None,)  # type: ignore[assignment]
+        shared_label = (None,)
         operands = [jnp.expand_dims(x, 0) if i in shared else x for i, x in enumerate(operands)]
     signature = sharding.Signature(
         tuple(
@@ -128,8 +135,15 @@ def _batch(
         ),
         tuple(label + labels for labels in call.signature.results),
     )
-    results = call_kernel(KernelCall(call.name, function, signature, call.broadcasts), operands)
+    results = call_kernel(dataclasses.replace(call, signature=signature), operands)
     return results, [0] * len(results)
+
+
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, call: KernelCall, **params: Any
+) -> tuple[Any, Any]:
+    d_results = jvp_of_nonzero(call.twin, tuple(operands), tuple(tangents))
+    return _kernel_p.bind(*operands, call=call, **params), list(d_results)
 
 
 def _mapped(function: Callable[..., Any], in_axes: tuple[int | None, ...]) -> Callable[..., Any]:
@@ -145,3 +159,4 @@ _kernel_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_kernel_p, functools.partial(_lower, False))
 mlir.register_lowering(_kernel_p, functools.partial(_lower, True), platform="cpu")
 batching.primitive_batchers[_kernel_p] = _batch
+ad.primitive_jvps[_kernel_p] = _jvp

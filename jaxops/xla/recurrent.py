@@ -120,8 +120,8 @@ def _labels(ndim: int, batch_axis: int | None) -> Labels:
 def _launch(
     name: str, function: Function, signature: Signature, arrays: Sequence[Array]
 ) -> Sequence[Array]:
-    call = KernelCall(name, with_current_settings(lambda _, *xs: function(*xs)), signature)
-    return call_kernel(call, arrays)
+    function = with_current_settings(function)
+    return call_kernel(KernelCall(name, lambda _, *xs: function(*xs), function, signature), arrays)
 
 
 def _walk(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:
