@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxops.xla import attention as xla
-from jaxops.xla.attention import fused, plan
+from jaxops.xla.attention import chunk, fused, plan
 from tests.attention.cases import check_case, make_case, named_cases
 
-# Both exceed the CPU's largest tile for these options, and neither is a multiple of it.
+# Both exceed the CPU's tiles, and neither is a multiple of them.
 LARGE = named_cases(531, 1047, 8, np.float32)
 SMALL = named_cases(9, 14, 6, np.float32)
 
@@ -38,6 +38,13 @@ def test_tiles_for_accelerators(name, monkeypatch):
 def test_types(dtype, implementation):
     with jax.enable_x64(dtype == np.float64):
         check_case(named_cases(140, 300, 24, dtype)["left_padded_offset"](), implementation)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_with_and_without_hardware_for_it(native, monkeypatch):
+    monkeypatch.setattr(chunk, "cpu_has_bfloat16", lambda: native)
+    jax.clear_caches()
+    check_case(make_case((), 1030, 1030, 1, 1, 8, jnp.bfloat16), "xla")
 
 
 @pytest.mark.parametrize(

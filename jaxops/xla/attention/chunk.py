@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core import dropout
-from jaxops.xla.attention.plan import FEW_ROWS
+from jaxops.xla.attention.plan import FEW_ROWS, cpu_has_bfloat16
 from jaxops.xla.attention.tile import Index, Tile
 
 
@@ -144,10 +144,8 @@ def _product(tile: Tile, subscripts: str, a: Array, b: Array) -> Array:
 def _operand_dtype(tile: Tile) -> jnp.dtype:
     problem = tile.problem
     shared = problem.query.dtype == problem.key.dtype == problem.value.dtype
-    # CPUs have no fast float16 product.
-    if shared and not (tile.plan.on_cpu and problem.query.dtype == jnp.float16):
-        return problem.query.dtype
-    return problem.dtype
+    native = not tile.plan.on_cpu or (problem.query.dtype == jnp.bfloat16 and cpu_has_bfloat16())
+    return problem.query.dtype if shared and native else problem.dtype
 
 
 def _hide(tile: Tile, bias: Array | None, visible: Array) -> Array:

@@ -30,7 +30,7 @@ _WIDEST = 2048
 # Each width is one more loop to compile.
 _MOST_WIDTHS = 8
 # Bounds the memory where XLA does store the logits, as it does for some sizes and versions.
-_MOST_LOGITS = 2**23
+_MOST_LOGITS = 2**24
 
 
 def make_plan(problem: Problem) -> Plan | None:

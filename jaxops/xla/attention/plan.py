@@ -1,6 +1,8 @@
-"""Chooses tile sizes."""
+"""Fits the work to the device: tile sizes, and what the CPU can multiply."""
 
+import functools
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxops.xla.attention.problem import Problem
@@ -38,7 +40,7 @@ def cpu_plan(problem: Problem) -> Plan:
         keys = _key_tile(problem, queries, 256)
         limit = _CPU_COPIED // (4 * keys * (problem.key.shape[-1] + problem.value.shape[-1]))
     else:
-        keys = _key_tile(problem, queries, max(_cpu_side(problem), 256))
+        keys = _key_tile(problem, queries, min(max(_cpu_side(problem), 256), 512))
         limit = _CPU_LOGITS // (rows * keys)
     return Plan(fit_block(problem, keys, limit), queries, keys, on_cpu=True)
 
@@ -48,9 +50,20 @@ def cpu_queries(problem: Problem) -> int:
     return _even_tile(problem.num_queries, max(_cpu_side(problem) // problem.group, 128))
 
 
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Tells whether the CPU multiplies bfloat16. If not, widening each tile first is faster."""
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+
+
 def _cpu_side(problem: Problem) -> int:
     # Each tile copies and packs its keys, which wants long tiles. At the edge of its range it
     # computes logits only to hide them, which wants tiles well short of the range.
+    if not problem.has_ranges:
+        return 1024
     if not problem.sloped or problem.reach > 2048:
         return 512
     return 256 if problem.reach > 512 else 128
