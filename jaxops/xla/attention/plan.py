@@ -36,9 +36,9 @@ def cpu_plan(problem: Problem) -> Plan:
     rows = problem.group * queries
     if rows < FEW_ROWS:
         # Short chunks let a step of decoding stop soon after its position. Its copies are read
-        # only once, so they are kept to a quarter of the usual size, nearer the core.
+        # only once, so they are kept to half the usual size, nearer the core.
         keys = _key_tile(problem, queries, 256)
-        limit = _CPU_COPIED // (4 * keys * (problem.key.shape[-1] + problem.value.shape[-1]))
+        limit = _CPU_COPIED // (2 * keys * (problem.key.shape[-1] + problem.value.shape[-1]))
     else:
         keys = _key_tile(problem, queries, min(max(_cpu_side(problem), 256), 512))
         limit = _CPU_LOGITS // (rows * keys)
