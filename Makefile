@@ -32,19 +32,19 @@ bench: $(VENV)/has-bench
 
 $(VENV)/has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --no-compile --editable .
+	$(RUN) -m pip install --quiet --editable .
 	touch $@
 
 # Compiling the GPU kernels needs these wheels, but no GPU. They exist for Linux only.
 $(VENV)/has-compilers: $(VENV)/has-test
 	if [ "$$(uname)" = Linux ] && $(RUN) -c "import sys; sys.exit(sys.version_info < (3, 12))"; then \
 	    version=$$($(RUN) -c "import jaxlib; print(jaxlib.__version__)") && \
-	    $(RUN) -m pip install --quiet --no-compile jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+	    $(RUN) -m pip install --quiet jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
 	        nvidia-cuda-nvcc nvidia-cuda-nvdisasm; \
 	fi
 	touch $@
 
 # One of the extras in pyproject.toml.
 $(VENV)/has-%: $(VENV)/has-base
-	$(RUN) -m pip install --quiet --no-compile --editable ".[$*]"
+	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@

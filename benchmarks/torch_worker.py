@@ -37,7 +37,7 @@ def main() -> None:
         sys.stdout.buffer.flush()
 
     reply(str(torch.__version__))
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         kind, *request = pickle.load(sys.stdin.buffer)
         if kind == "load":
             factory, arrays, keywords = request

@@ -183,7 +183,8 @@ class _Call:
             return [g for g, flag in zip(gradients, wanted, strict=True) if flag]
 
         def twin(*xs: Array) -> Sequence[Array]:
-            return backward_of(self.twin)(*jax.tree.unflatten(tree, xs), wanted)
+            operands, outputs, cotangents = jax.tree.unflatten(tree, xs)
+            return backward_of(self.twin)(operands, outputs, cotangents, wanted)
 
         inputs, results = self.signature(operands)
         live = [flag for flag, x in zip(wanted, operands, strict=True) if x is not None]
