@@ -82,6 +82,9 @@ def _norm_slopes(
     # Every division is made safe before it is selected, or its own derivative would be NaN.
     live = y != 0 if where is None else (y != 0) & where.any(axes, keepdims=True)
     y = masked(y, live, 1)
+    # XLA may multiply by 1 / y instead of dividing, and near the top of the range that is 0.
+    shrink = jnp.where(y > 1, 0.25, 1).astype(y.dtype)
+    x, y = x * shrink, y * shrink
     if combine == "norm2":
         return masked(x / y, live)
     if combine == "deviation":
