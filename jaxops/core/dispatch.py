@@ -37,10 +37,14 @@ from jaxops.core.tracing import with_current_settings
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A hand-scheduled XLA lowering. Without `backward`, JAX differentiates the op's twin."""
+    """A hand-scheduled XLA lowering. Without `backward`, JAX differentiates the op's twin.
+
+    `needs_saving` tells, from the operands and options, whether `backward` needs `Op.saving`.
+    """
 
     forward: Function
     backward: Callable[..., Operands] | None = None
+    needs_saving: Callable[..., bool] = lambda *_, **__: True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +108,13 @@ def run(
     has_backward = getattr(op.xla, "backward", None) or (
         on_gpu and hasattr(call.pallas, "backward")
     )
+    spared = isinstance(op.xla, Kernel) and not op.xla.needs_saving(*operands, **options)
     return differentiable(
         with_current_settings(functools.partial(call.forward, on_gpu)),
         with_current_settings(functools.partial(call.backward, on_gpu)) if has_backward else None,
         with_current_settings(call.twin),
         with_current_settings(functools.partial(call.forward, on_gpu, **op.saving))
-        if op.saving
+        if op.saving and (on_gpu or not spared)
         else None,
     )(*operands)
 

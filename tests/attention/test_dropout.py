@@ -53,6 +53,12 @@ def test_against_the_oracle(transformation, implementation):
     check_transformation(transformation, case.ours(implementation), expected, *case.arrays.values())
 
 
+def test_gradient_of_long_rows():
+    case = make_case((), 40, 1100, 2, 1, 4, np.float32)
+    case.options |= {"dropout_rate": RATE, "dropout_key": jax.random.key(4)}
+    check_transformation("grad", case.ours("xla"), case.ours("reference"), *case.arrays.values())
+
+
 def test_vmap_over_keys():
     x, keys = jnp.arange(24.0).reshape(6, 2, 2) / 24, jax.random.split(jax.random.key(0), 2)
     call = functools.partial(jaxops.dot_product_attention, x, x, x, dropout_rate=RATE)

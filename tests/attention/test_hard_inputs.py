@@ -85,11 +85,12 @@ def test_float16_logit_beyond_its_range(attention):
 
 
 @pytest.mark.parametrize("bias", [-1e9, np.finfo(np.float32).min])
-def test_a_finite_bias_hides_nothing(attention, bias):
-    q, k, v = make_case((), 40, 1100, 1, 1, 2, np.float32).arrays.values()
+@pytest.mark.parametrize("keys", [100, 1100])
+def test_a_finite_bias_hides_nothing(attention, bias, keys):
+    q, k, v = make_case((), 40, keys, 1, 1, 2, np.float32).arrays.values()
     options = {"bias": np.full((40, 1), bias, np.float32)}
     assert_close(attention(0 * q, k, v, **options), np.broadcast_to(v.mean(0), q.shape))
-    assert_close(gradients(attention, 0 * q, k, v, **options)[2], np.full(v.shape, 40 / 1100))
+    assert_close(gradients(attention, 0 * q, k, v, **options)[2], np.full(v.shape, 40 / keys))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint32])

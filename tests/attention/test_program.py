@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops.xla.attention import fused, online
+from jaxops.xla.attention import online, widths
 
 MIB = 2**20
 causal = functools.partial(jaxops.dot_product_attention, is_causal=True)
@@ -62,7 +62,7 @@ def test_keys_past_a_traced_position_are_not_visited(queries, monkeypatch):
         jax.debug.callback(lambda first: visited.append(int(first) + length), first)
         return load(tile, first, length, **keywords)
 
-    for module in (online, fused):
+    for module in (online, widths):
         monkeypatch.setattr(module, "load_chunk", functools.partial(spy, module.load_chunk))
     q, cache = jnp.ones((queries, 1, 5)), jnp.ones((2048, 1, 5))
     decode = jax.jit(jax.vmap(lambda offset: causal(q, cache, cache, query_offset=offset)))
@@ -85,10 +85,25 @@ def test_the_cpu_never_stores_the_logits(residual):
     program = compile_at(functools.partial(causal, return_residual=residual), 1024, heads=16)
     # XLA fuses a softmax between two products from this release on.
     fuses = jax.__version_info__ >= (0, 12)
-    stored = re.findall(
-        r"f32\[[\d,]*16,(?:1,)?256,(?:256|512|768|1024)\]\S* fusion", program.as_text()
-    )
+    stored = re.findall(r"f32\[16,256,(?:256|512|768|1024)\]\S* fusion", program.as_text())
     assert not (fuses and stored)
+
+
+@pytest.mark.parametrize(("length", "products"), [(64, 5), (1100, 7)])
+def test_the_gradient_of_short_rows_needs_no_forward_pass(length, products):
+    def pulled(*arrays):
+        return jax.vjp(jaxops.dot_product_attention, *arrays)[1](arrays[0])
+
+    text = compile_at(pulled, length, heads=1).as_text()
+    # Long rows have one more product, which runs only for a log-sum-exp that is coarsely rounded.
+    assert text.count(" dot(") == products + (length > 1024)
+
+
+def test_decoding_reads_the_cache_in_place():
+    q = jax.ShapeDtypeStruct((1, 1, 16, 128), jnp.float32)
+    cache = jax.ShapeDtypeStruct((1, 256, 16, 128), jnp.float32)
+    program = jax.jit(jaxops.dot_product_attention).lower(q, cache, cache).compile()
+    assert temporaries(program) < cache.size * 4 / 2
 
 
 def test_products_honour_the_default_precision():

@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.xla import attention as xla
-from jaxops.xla.attention import chunk, fused, plan
+import jaxops
+from jaxops.xla.attention import chunk, plan
 from tests.attention.cases import check_case, make_case, named_cases
 
 # Both exceed the CPU's tiles, and neither is a multiple of them.
-LARGE = named_cases(531, 1047, 8, np.float32)
+LARGE = named_cases(1031, 1047, 8, np.float32)
+# The backward pass takes these rows whole.
+SHORT = named_cases(131, 277, 8, np.float32)
 SMALL = named_cases(9, 14, 6, np.float32)
 
 
@@ -21,16 +23,66 @@ def test_xla(name):
     check_case(LARGE[name](), "xla")
 
 
+@pytest.mark.parametrize("name", SHORT)
+def test_xla_on_short_rows(name):
+    check_case(SHORT[name](), "xla")
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "size"), [(1, 531, 2, 80), (1, 37, 4, 64), (2, 300, 4, 128)]
+)
+def test_decoding_in_place(queries, keys, heads, size, heads_first):
+    options = {
+        "is_causal": True,
+        "query_offset": np.array([[keys - queries], [keys // 3]]),
+        "key_start": np.array([[[3], [0]]]),
+        "key_batch": (2, 1) if heads_first else (2, 2),
+        "key_dtype": jnp.bfloat16 if queries > 1 else np.float32,
+        "mask": (2, 1, heads, 1, keys),
+        "value_size": 24,
+        "heads_first": heads_first,
+    }
+    check_case(make_case((2, 2), queries, keys, heads, 2, size, np.float32, **options), "xla")
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_reference(name):
     check_case(SMALL[name](), "reference")
 
 
-@pytest.mark.parametrize("name", ["left_padded_offset", "bias_mask_cap", "sinks_residual", "beams"])
-def test_tiles_for_accelerators(name, monkeypatch):
-    monkeypatch.setattr(fused, "make_plan", lambda problem: None)
-    monkeypatch.setattr(xla, "cpu_plan", lambda problem: plan.wide_plan(problem, logits=1))
-    check_case(named_cases(150, 277, 8, np.float32)[name](), "xla")
+@pytest.fixture
+def accelerator_tiles(monkeypatch):
+    backward_plan = plan.fused_backward_plan
+    monkeypatch.setattr(plan, "_ACCELERATOR_LOGITS", 1)
+    monkeypatch.setattr(plan, "fused_forward_plan", lambda problem: None)
+    monkeypatch.setattr(plan, "fused_backward_plan", lambda p, _: backward_plan(p, False))
+    monkeypatch.setattr(plan, "cpu_plan", lambda problem: plan.wide_plan(problem, logits=1))
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("accelerator_tiles")
+@pytest.mark.parametrize(
+    ("name", "short_rows"),
+    [
+        ("left_padded_offset", False),
+        ("left_padded_offset", True),
+        ("bias_mask_cap", False),
+        ("window_heads_first", True),
+        ("sinks_residual", False),
+        ("beams", True),
+    ],
+)
+def test_tiles_for_accelerators(name, short_rows, monkeypatch):
+    monkeypatch.setattr(plan, "has_short_rows", lambda problem: short_rows)
+    check_case(named_cases(150, 279, 8, np.float32)[name](), "xla")
+
+
+@pytest.mark.usefixtures("accelerator_tiles")
+def test_a_small_float16_cotangent_reaches_the_values():
+    x = jnp.zeros((1000, 1, 2), jnp.float16)
+    pull = jax.vjp(lambda value: jaxops.dot_product_attention(x, x, value), x)[1]
+    np.testing.assert_allclose(pull(x + 2**-13 * 0.7)[0], 2**-13 * 0.7, rtol=2e-3)
 
 
 @pytest.mark.parametrize("implementation", ["xla", "reference"])

@@ -48,7 +48,7 @@ def _signature(query: Array, *_: Any, heads_first: bool, **__: Any) -> Signature
 
 _ATTENTION = Op(
     reference=reference.attention,
-    xla=Kernel(xla.forward, xla.backward),
+    xla=Kernel(xla.forward, xla.backward, xla.needs_residual),
     signature=_signature,
     pallas="pallas_kernels.attention",
     twin=xla.twin,

@@ -1,18 +1,17 @@
 """A tile of queries against one run of keys: who sees whom, and the products."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core import dropout
-from jaxops.xla.attention.plan import FEW_ROWS, cpu_has_bfloat16
+from jaxops.xla.attention.plan import cpu_has_bfloat16, is_decoding
 from jaxops.xla.attention.tile import Index, Tile
 
 
 class Chunk(NamedTuple):
-    """A run of keys as one tile sees it.
+    """A run of keys as one tile sees it, in matrices.
 
     Attributes:
         times: its first key and its length.
@@ -30,8 +29,8 @@ class Chunk(NamedTuple):
     seen: Array | None
 
 
-def load_chunk(tile: Tile, first: Index, length: int, spare_columns: int = 0) -> Chunk:
-    """Loads the keys from `first` on, and appends `spare_columns` of zeros to their values."""
+def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
+    """Loads `length` keys from `first` on."""
     problem = tile.problem
     start = jnp.minimum(first, problem.num_keys - length) if length < problem.num_keys else 0
     times = (start, length)
@@ -52,24 +51,27 @@ def load_chunk(tile: Tile, first: Index, length: int, spare_columns: int = 0) ->
         seen = (lax.stop_gradient(bias).max((-3, -2)) != -jnp.inf)[..., None]
 
     key, value = (
-        tile.pinned(only(seen, tile.keys(x, times)).astype(_operand_dtype(tile)))
+        tile.pinned(tile.merge_lanes(only(seen, tile.keys(x, times)).astype(operand_dtype(tile))))
         for x in (problem.key, problem.value)
     )
-    if spare_columns:
-        # Joining two finished arrays is a block copy. A `pad` would go element by element.
-        zeros = tile.pinned(jnp.zeros((*value.shape[:-1], spare_columns), value.dtype))
-        value = jnp.concatenate([value, zeros], -1)
-    return Chunk(times, key, value, bias, live, seen)
+    bias, live = (x if x is None else tile.pinned(tile.as_matrices(x)) for x in (bias, live))
+    return Chunk(times, key, value, bias, live, seen if seen is None else tile.merge_lanes(seen))
 
 
-def load_queries(tile: Tile) -> tuple[Array, float]:
-    """Returns the tile's queries, and the factor that their products still lack."""
-    dtype, scale = _operand_dtype(tile), tile.problem.scale
-    query = tile.queries(tile.problem.query).astype(dtype)
+def load_queries(tile: Tile, live: Array | None = None) -> tuple[Array, float]:
+    """Returns the tile's queries, 0 unless `live`, and the factor that their products lack."""
+    dtype, scale = operand_dtype(tile), tile.problem.scale
+    query = only(live, tile.queries(tile.problem.query)).astype(dtype)
     # Scaling the queries saves a pass over the logits, but would round a half-precision query.
     if dtype == tile.problem.dtype:
         query, scale = query * scale, 1.0
     return tile.pinned(query), scale
+
+
+def load_sinks(tile: Tile) -> Array:
+    """Returns the sink of each of the tile's queries."""
+    assert tile.problem.sinks is not None
+    return tile.as_matrices(tile.heads(tile.problem.sinks[..., None, None]))
 
 
 def only(condition: Array | None, x: Array, otherwise: float = 0) -> Array:
@@ -79,7 +81,11 @@ def only(condition: Array | None, x: Array, otherwise: float = 0) -> Array:
 
 def capped_products(tile: Tile, query: Array, scale: float, chunk: Chunk) -> Array:
     """Returns the logits before the bias."""
-    logits = pairwise(tile, query, chunk.key)
+    return scale_and_cap(tile, pairwise(tile, query, chunk.key), scale)
+
+
+def scale_and_cap(tile: Tile, logits: Array, scale: float) -> Array:
+    """Makes logits of products."""
     if (cap := tile.problem.soft_cap) is not None:
         return cap * jnp.tanh(logits * (scale / cap))
     return logits if scale == 1 else logits * scale
@@ -97,51 +103,39 @@ def dropped(tile: Tile, chunk: Chunk, x: Array) -> Array:
         return x
     seeds = tile.heads(seeds[..., None, :])[..., 0, :]
     seeds = dropout.shift_seeds(seeds, tile.times[0], chunk.times[0])
-    return dropout.drop(x, dropout.keep_mask(seeds, x.shape[-2], x.shape[-1], rate), rate)
+    keep = dropout.keep_mask(seeds, tile.times[1], chunk.times[1], rate)
+    return dropout.drop(x, tile.as_matrices(keep), rate)
 
 
 def pairwise(tile: Tile, rows: Array, keys: Array) -> Array:
-    """`[..., G, t, h]` by `[..., s, h]` gives `[..., G, t, s]`."""
-    folded = _folded(rows)
-    if tile.plan.on_cpu and folded.shape[-2] < FEW_ROWS:
-        # A product repacks its right operand, which should then be the small one.
-        keys = jnp.broadcast_to(keys, folded.shape[:-2] + keys.shape[-2:])
-        result = tile.pinned(_product(tile, "...sh,...th->...st", keys, folded))
-        result = tile.pinned(result.swapaxes(-1, -2))
-    else:
-        result = _product(tile, "...th,...sh->...ts", folded, keys)
-    return result.reshape(*rows.shape[:-1], -1)
+    """`[..., t, h]` by `[..., s, h]` gives `[..., t, s]`."""
+    if not (tile.plan.on_cpu and is_decoding(rows.shape[-2], keys.shape[-2])):
+        return _product(tile, "...th,...sh->...ts", rows, keys)
+    # A product repacks its right operand, which should then be the small one.
+    transposed = tile.pinned(_product(tile, "...sh,...th->...st", keys, rows))
+    return tile.pinned(transposed.swapaxes(-1, -2))
 
 
 def sum_over_keys(tile: Tile, weights: Array, keys: Array) -> Array:
-    """`[..., G, t, s]` by `[..., s, h]` gives `[..., G, t, h]`."""
-    result = _product(tile, "...ts,...sh->...th", _folded(weights), keys)
-    return result.reshape(*weights.shape[:-1], -1)
+    """`[..., t, s]` by `[..., s, h]` gives `[..., t, h]`."""
+    return _product(tile, "...ts,...sh->...th", weights, keys)
 
 
 def sum_over_queries(tile: Tile, weights: Array, rows: Array) -> Array:
-    """`[..., G, t, s]` by `[..., G, t, h]` gives `[..., s, h]`."""
-    return _product(tile, "...ts,...th->...sh", _folded(weights), _folded(rows))
+    """`[..., t, s]` by `[..., t, h]` gives `[..., s, h]`."""
+    return _product(tile, "...ts,...th->...sh", weights, rows)
 
 
-def _folded(x: Array) -> Array:
-    """Makes the queries of a group's heads the rows of one matrix."""
-    return x.reshape(*x.shape[:-3], -1, x.shape[-1])
-
-
-def _product(tile: Tile, subscripts: str, a: Array, b: Array) -> Array:
+def _product(tile: Tile, subscripts: str, *operands: Array) -> Array:
     """Multiplies in the operands' type, and accumulates in the problem's."""
-    lanes = a.shape[:-2]
-    a, b = a.astype(_operand_dtype(tile)), b.astype(_operand_dtype(tile))
+    a, b = (x.astype(operand_dtype(tile)) for x in operands)
     if tile.plan.on_cpu:
-        # With more than one batch axis, XLA would first copy the keys into transposed order.
-        b = jnp.broadcast_to(b, lanes + b.shape[-2:])
-        a, b = (x.reshape(math.prod(lanes), *x.shape[-2:]) for x in (a, b))
-    result = jnp.einsum(subscripts, a, b, preferred_element_type=tile.problem.dtype)
-    return result.reshape(lanes + result.shape[-2:])
+        a, b = (jnp.broadcast_to(x, (max(len(a), len(b)), *x.shape[1:])) for x in (a, b))
+    return jnp.einsum(subscripts, a, b, preferred_element_type=tile.problem.dtype)
 
 
-def _operand_dtype(tile: Tile) -> jnp.dtype:
+def operand_dtype(tile: Tile) -> jnp.dtype:
+    """Returns the type in which products take their operands."""
     problem = tile.problem
     shared = problem.query.dtype == problem.key.dtype == problem.value.dtype
     native = not tile.plan.on_cpu or (problem.query.dtype == jnp.bfloat16 and cpu_has_bfloat16())

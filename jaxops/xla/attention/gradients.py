@@ -1,6 +1,4 @@
-"""The backward pass: the probabilities of each chunk are recomputed from the log-sum-exp."""
-
-from typing import NamedTuple
+"""The backward pass for long rows: each chunk's probabilities follow from the log-sum-exp."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,15 +8,15 @@ from jaxops.xla.attention.chunk import (
     dropped,
     load_chunk,
     load_queries,
+    load_sinks,
     only,
     pairwise,
-    sum_over_keys,
-    sum_over_queries,
     with_bias,
 )
 from jaxops.xla.attention.online import over_chunks
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.sums import Gradients, Softmax, add_chunk, begin_tile, end_tile
 from jaxops.xla.attention.tile import Index, Tile, count_tiles
 
 # A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
@@ -26,29 +24,14 @@ from jaxops.xla.attention.tile import Index, Tile, count_tiles
 _COARSE_LSE = 256
 
 
-class Gradients(NamedTuple):
-    """The gradients so far, None where one is not wanted. All but the query's are sums."""
-
-    query: Array | None
-    key: Array | None
-    value: Array | None
-    bias: Array | None
-
-
 def gradients(
     problem: Problem,
     plan: Plan,
     outputs: tuple[Array, Array],
     cotangents: tuple[Array, Array | None],
-    wanted: tuple[bool, ...],
+    zeros: Gradients,
 ) -> Gradients:
-    """Returns the gradients that `wanted` flags, in the order of `Gradients`."""
-    operands = (problem.query, problem.key, problem.value, problem.bias)
-    dtypes = (problem.query.dtype, problem.dtype, problem.dtype, problem.dtype)
-    zeros = (
-        jnp.zeros(x.shape, dtype) if flag and x is not None else None
-        for x, dtype, flag in zip(operands, dtypes, wanted, strict=True)
-    )
+    """Returns the gradients for which there are `zeros`."""
     out, lse = outputs
     d_out, d_lse = cotangents
 
@@ -59,7 +42,7 @@ def gradients(
         baseline = _baseline(tile.queries(out), d_rows, d_total)
         return _tile_gradients(tile, tile.queries(lse[..., None]), d_rows, baseline, sums)
 
-    return lax.fori_loop(0, count_tiles(problem, plan), body, Gradients(*zeros))
+    return lax.fori_loop(0, count_tiles(problem, plan), body, zeros)
 
 
 def sink_gradient(
@@ -95,32 +78,15 @@ def _tile_gradients(
 
     def step(first: Index, sums: Gradients) -> Gradients:
         chunk = load_chunk(tile, first, tile.plan.keys)
-        d_query, d_key, d_value, d_bias = sums
         live = chunk.live if problem.padded else None
         rows, d_rows = only(live, query), only(live, d_out)
         capped = capped_products(tile, rows, scale, chunk)
         p = jnp.exp(with_bias(capped, chunk) - lse)
         d_p = dropped(tile, chunk, pairwise(tile, d_rows, chunk.value))
-        d_logits = p * (d_p - only(live, baseline))
-        if d_bias is not None:
-            d_bias = tile.add_pairs(d_bias, chunk.times, only(live, d_logits))
-        if problem.soft_cap is not None:
-            d_logits *= 1 - jnp.square(capped / problem.soft_cap)
-        if d_query is not None:
-            d_query += only(live, sum_over_keys(tile, d_logits, chunk.key))
-        if d_key is not None:
-            update = sum_over_queries(tile, d_logits, rows) * scale
-            d_key = tile.add_keys(d_key, chunk.times, only(chunk.seen, update))
-        if d_value is not None:
-            update = sum_over_queries(tile, dropped(tile, chunk, p), d_rows)
-            d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
-        return Gradients(d_query, d_key, d_value, d_bias)
+        softmax = Softmax(capped, p, p * (d_p - only(live, baseline)))
+        return add_chunk(tile, chunk, softmax, rows, scale, d_rows, sums)
 
-    d_query = None if sums.query is None else jnp.zeros(query.shape, problem.dtype)
-    result = over_chunks(tile, step, sums._replace(query=d_query))
-    if sums.query is None or result.query is None:
-        return result
-    return result._replace(query=tile.put_queries(sums.query, result.query * problem.scale))
+    return end_tile(tile, sums, over_chunks(tile, step, begin_tile(sums, query, problem.dtype)))
 
 
 def _rounding_correction(tile: Tile, query: Array, scale: float, lse: Array) -> Array:
@@ -134,6 +100,6 @@ def _rounding_correction(tile: Tile, query: Array, scale: float, lse: Array) -> 
 
     total = jnp.zeros_like(lse)
     if tile.problem.sinks is not None:
-        total = jnp.exp(tile.heads(tile.problem.sinks[..., None, None]) - lse)
+        total = jnp.exp(load_sinks(tile) - lse)
     total = over_chunks(tile, step, total, enabled=coarse.any())
     return jnp.where(coarse & (total != 0), 1 / total, 1)

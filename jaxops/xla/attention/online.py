@@ -10,17 +10,20 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.core.sharding import vary_like
+from jaxops.xla.attention import in_place
 from jaxops.xla.attention.chunk import (
     Chunk,
     capped_products,
     dropped,
     load_chunk,
     load_queries,
+    load_sinks,
     only,
+    scale_and_cap,
     sum_over_keys,
     with_bias,
 )
-from jaxops.xla.attention.plan import FEW_ROWS, Plan
+from jaxops.xla.attention.plan import Plan, is_decoding
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.tile import Index, Tile, count_tiles
 
@@ -74,21 +77,23 @@ def forward(problem: Problem, plan: Plan, differentiable: bool = False) -> tuple
 def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     problem = tile.problem
     query, scale = load_queries(tile)
-
-    packed = tile.plan.on_cpu and problem.group * tile.plan.queries >= FEW_ROWS
+    softmax = _softmax
+    if tile.plan.on_cpu and not is_decoding(query.shape[-2], tile.plan.keys):
+        softmax = _packed_softmax
+    elif tile.plan.on_cpu and in_place.suits(query):
+        softmax = _softmax_in_place
 
     def step(first: Index, state: _Softmax) -> _Softmax:
-        chunk = load_chunk(tile, first, tile.plan.keys, spare_columns=2 * packed)
+        chunk = load_chunk(tile, first, tile.plan.keys)
         # A padded query spoils only its own row of results, but every key's gradient.
         rows = only(chunk.live, query) if differentiable else query
-        logits = with_bias(capped_products(tile, rows, scale, chunk), chunk)
-        top, total, weighted = (_packed_softmax if packed else _softmax)(tile, chunk, logits)
+        top, total, weighted = softmax(tile, chunk, rows, scale)
         live = chunk.live
         return _merge(state, (only(live, top, -jnp.inf), only(live, total), only(live, weighted)))
 
     rows = (*query.shape[:-1], 1)
     # A sink is a key with no value that every query has seen before the first chunk.
-    sink = -jnp.inf if problem.sinks is None else tile.heads(problem.sinks[..., None, None])
+    sink = -jnp.inf if problem.sinks is None else load_sinks(tile)
     sink = jnp.broadcast_to(jnp.asarray(sink, problem.dtype), rows)
     top = lax.stop_gradient(sink)
     weighted = jnp.zeros((*rows[:-1], problem.value.shape[-1]), problem.dtype)
@@ -99,21 +104,35 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     return weighted / total, top + jnp.log(total)
 
 
-def _softmax(tile: Tile, chunk: Chunk, logits: Array) -> _Softmax:
+def _softmax(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
+    top, total, weights = _weigh(tile, chunk, capped_products(tile, query, scale, chunk))
+    return top, total, sum_over_keys(tile, weights, chunk.value)
+
+
+def _softmax_in_place(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
+    products = in_place.products(tile, query, chunk)
+    top, total, weights = _weigh(tile, chunk, scale_and_cap(tile, products, scale))
+    return top, total, in_place.sum_over_keys(tile, weights, chunk)
+
+
+def _weigh(tile: Tile, chunk: Chunk, capped: Array) -> tuple[Array, Array, Array]:
+    """Returns the largest logit, the sum of the weights, and the weights after dropout."""
+    logits = with_bias(capped, chunk)
     top = lax.stop_gradient(logits).max(-1, keepdims=True)
     weights = jnp.exp(logits - _finite_shift(top))
-    weighted = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)
-    return top, weights.sum(-1, keepdims=True), weighted
+    return top, weights.sum(-1, keepdims=True), dropped(tile, chunk, weights)
 
 
-def _packed_softmax(tile: Tile, chunk: Chunk, logits: Array) -> _Softmax:
+def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
     """Does the same in one CPU kernel that never stores the logits.
 
-    Such a kernel has one result, so the two statistics ride in the values' spare columns.
+    Such a kernel has one result, so the two statistics ride in two more columns of it.
     """
+    logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
     top = logits.max(-1, keepdims=True)
     weights = jnp.exp(logits - top)
     weighted = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)
+    weighted = jnp.pad(weighted, [(0, 0), (0, 0), (0, 2)])
     top_column, total_column = np.eye(weighted.shape[-1], dtype=weighted.dtype)[-2:]
     packed = weighted + top * top_column + weights.sum(-1, keepdims=True) * total_column
     packed = lax.optimization_barrier(packed)

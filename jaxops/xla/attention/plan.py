@@ -10,10 +10,15 @@ from jaxops.xla.attention.problem import Problem
 # On a CPU, a step's logits and its copies of keys and values should stay in the last-level cache.
 _CPU_LOGITS = 2**20
 _CPU_COPIED = 2**21
+# Beyond this many keys, one head's no longer stay in a core's cache from one query to the next.
+_WIDEST_FORWARD = 2048
+# Beyond this many, taking the softmax again costs more than saving the log-sum-exp.
+_WIDEST_BACKWARD = 1024
+# Bounds the memory where XLA stores a fused kernel's logits, as for some sizes and versions.
+_CPU_FUSED_LOGITS = 2**22
 # Copying this many keys and values takes as long as the fixed cost of a step.
 _WORTH_A_STEP = 2**17
-# With fewer rows than this in each product, reading the keys takes longer than using them.
-FEW_ROWS = 32
+_FEW_ROWS = 32
 # On an accelerator each step is a round of kernel launches, so it should be as large as memory
 # comfortably allows: this many float32 logits are 256 MiB.
 _ACCELERATOR_LOGITS = 2**26
@@ -34,7 +39,7 @@ def cpu_plan(problem: Problem) -> Plan:
     """Returns cache-sized tiles, of as many heads as fit."""
     queries = cpu_queries(problem)
     rows = problem.group * queries
-    if rows < FEW_ROWS:
+    if is_decoding(rows, problem.num_keys):
         # Short chunks let a step of decoding stop soon after its position. Its copies are read
         # only once, so they are kept to half the usual size, nearer the core.
         keys = _key_tile(problem, queries, 256)
@@ -43,6 +48,53 @@ def cpu_plan(problem: Problem) -> Plan:
         keys = _key_tile(problem, queries, min(max(_cpu_side(problem), 256), 512))
         limit = _CPU_LOGITS // (rows * keys)
     return Plan(fit_block(problem, keys, limit), queries, keys, on_cpu=True)
+
+
+def fused_forward_plan(problem: Problem) -> Plan | None:
+    """Returns a CPU's tiles for `fused.forward`, or None if it does not suit."""
+    if problem.return_residual or problem.sinks is not None:
+        return None
+    stores_logits = problem.dropout_seeds is not None
+    plan = _whole_rows(problem, _CPU_LOGITS if stores_logits else _CPU_FUSED_LOGITS)
+    decoding = is_decoding(problem.group * plan.queries, plan.keys)
+    return None if plan.keys > _WIDEST_FORWARD or decoding else plan
+
+
+def has_short_rows(problem: Problem) -> bool:
+    """Tells whether `fused.gradients` serves, so that the forward pass need save nothing.
+
+    The two passes must agree, so nothing counts that `vmap`, sharding or the device may change.
+    """
+    return problem.sinks is None and _widest(problem) <= _WIDEST_BACKWARD
+
+
+def fused_backward_plan(problem: Problem, on_cpu: bool) -> Plan:
+    """Returns the tiles for `fused.gradients`."""
+    if on_cpu:
+        return _whole_rows(problem, _CPU_LOGITS)
+    rows = _ACCELERATOR_LOGITS // (math.prod(problem.lanes) * problem.group * _widest(problem))
+    queries = _even_tile(problem.num_queries, min(max(rows, 128), max(problem.reach, 512)))
+    keys = min(_widest(problem) + queries - 1, problem.num_keys)
+    return Plan(problem.lanes, queries, keys, on_cpu=False)
+
+
+def _widest(problem: Problem) -> int:
+    """Returns the most keys between the first and last that a position sees, in any sequence."""
+    return problem.num_keys if problem.band is None else min(problem.reach, problem.num_keys)
+
+
+def _whole_rows(problem: Problem, logits: int) -> Plan:
+    queries = cpu_queries(problem)
+    keys = min(problem.reach + queries - 1, problem.num_keys)
+    # The reach holds for one sequence: the windows of two may lie anywhere.
+    one_range = keys < problem.num_keys
+    block = fit_block(problem, keys, logits // (problem.group * queries * keys), one_range)
+    return Plan(block, queries, keys, on_cpu=True)
+
+
+def is_decoding(rows: int, keys: int) -> bool:
+    """Tells whether a product has so few rows that reading its keys is the larger cost."""
+    return rows < _FEW_ROWS and keys > 4 * rows
 
 
 def cpu_queries(problem: Problem) -> int:

@@ -3,8 +3,10 @@
 Nothing is padded or transposed as a whole. A last tile that would overhang slides back instead,
 and overlaps the one before it.
 
-Within a step, arrays are laid out `[..., K, G, t, x]`: the block's sequences and key heads, the
-query heads of each, and time. Keys and values lack G. Any axis may be 1, to broadcast.
+A cut is laid out `[..., K, G, t, x]`: the block's sequences and key heads, the query heads of
+each, and time. Keys and values lack G. Any axis may be 1, to broadcast. A step computes on
+matrices, whose rows are G and t together. On a CPU they have a single batch axis too, since a
+reshape inside a fused kernel slows it by up to a sixth.
 """
 
 import math
@@ -40,7 +42,7 @@ class Tile:
     queries count them once.
     """
 
-    def __init__(self, problem: Problem, plan: Plan, index: Array, once: bool = False) -> None:
+    def __init__(self, problem: Problem, plan: Plan, index: Index, once: bool = False) -> None:
         self.problem, self.plan = problem, plan
         coordinates: list[Index] = []
         index = jnp.asarray(index, jnp.int32)
@@ -70,12 +72,19 @@ class Tile:
         return jnp.where(self.start < self.end, self.start, end).min(), end
 
     def queries(self, x: Array) -> Array:
-        """Cuts from an array that is shaped like the query."""
-        return self._grouped(self._head_major(_cut(x, self._region(self._heads, self.times))))
+        """Cuts matrices from an array that is shaped like the query."""
+        cut = self.head_major(_cut(x, self._region(self._heads, self.times)))
+        return self.as_matrices(self._grouped(cut))
 
     def keys(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the key."""
-        return self._head_major(_cut(x, self._region(self._key_heads, times)))
+        return self.head_major(self.keys_as_stored(x, times))
+
+    def keys_as_stored(
+        self, x: Array, times: tuple[Index, int], *columns: tuple[int, int]
+    ) -> Array:
+        """Does the same in the array's own order of axes, perhaps for some columns only."""
+        return _cut(x, [*self._region(self._key_heads, times), *columns])
 
     def pairs(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the bias."""
@@ -85,20 +94,42 @@ class Tile:
         """Cuts from `[..., N, 1, x]`."""
         return self._grouped(_cut(x, [*self._batch, self._heads]))
 
+    def head_major(self, x: Array) -> Array:
+        """Goes between the caller's order of time and heads, and heads first."""
+        return x if self.problem.heads_first else x.swapaxes(-2, -3)
+
+    def as_matrices(self, x: Array) -> Array:
+        """Brings `[..., K, G, t, x]` to matrices. An axis of size 1 grows only if it must."""
+        *lanes, group, times, size = x.shape
+        if group * times > 1:
+            x = jnp.broadcast_to(x, (*lanes, self.problem.group, self.plan.queries, size))
+        return self.merge_lanes(x.reshape(*lanes, -1, size))
+
+    def merge_lanes(self, x: Array) -> Array:
+        """Does the same for `[..., K, s, x]`."""
+        if not self.plan.on_cpu:
+            return x
+        if math.prod(x.shape[:-2]) > 1:
+            x = jnp.broadcast_to(x, self.plan.block + x.shape[-2:])
+        return x.reshape(-1, *x.shape[-2:])
+
     def put_queries(self, x: Array, update: Array) -> Array:
         """Overwrites what `queries` would cut, but for queries that another tile covers."""
         if self.overlaps:
-            update = jnp.where(self._fresh, update, self.queries(x))
-        update = self.pinned(self._head_major(_ungrouped(update)).astype(x.dtype))
+            update = jnp.where(
+                jnp.tile(self._fresh, (self.problem.group, 1)), update, self.queries(x)
+            )
+        update = self.pinned(self.head_major(self._by_head(update)).astype(x.dtype))
         return _paste(x, self._region(self._heads, self.times), update)
 
     def add_keys(self, x: Array, times: tuple[Index, int], update: Array) -> Array:
-        """Adds to what `keys` would cut."""
-        return _add(x, self._region(self._key_heads, times), self._head_major(update))
+        """Adds matrices to what `keys` would cut."""
+        update = update.reshape(self.plan.block + update.shape[-2:])
+        return _add(x, self._region(self._key_heads, times), self.head_major(update))
 
     def add_pairs(self, x: Array, times: tuple[Index, int], update: Array) -> Array:
-        """Adds to what `pairs` would cut."""
-        return _add(x, [*self._batch, self._heads, self.times, times], _ungrouped(update))
+        """Adds matrices to what `pairs` would cut."""
+        return _add(x, [*self._batch, self._heads, self.times, times], self._by_head(update))
 
     def pinned(self, x: Array) -> Array:
         """On a CPU, makes one row-major copy. XLA would else transpose again for each product."""
@@ -110,16 +141,12 @@ class Tile:
     def _region(self, heads: tuple[Index, int], times: tuple[Index, int]) -> Region:
         return [*self._batch, *((heads, times) if self.problem.heads_first else (times, heads))]
 
-    def _head_major(self, x: Array) -> Array:
-        return x if self.problem.heads_first else x.swapaxes(-2, -3)
-
     def _grouped(self, x: Array) -> Array:
         group = self.problem.group if x.shape[-3] > 1 else 1
         return x.reshape(*x.shape[:-3], x.shape[-3] // group, group, *x.shape[-2:])
 
-
-def _ungrouped(x: Array) -> Array:
-    return x.reshape(*x.shape[:-4], x.shape[-4] * x.shape[-3], *x.shape[-2:])
+    def _by_head(self, matrices: Array) -> Array:
+        return matrices.reshape(*self.plan.block[:-1], -1, self.plan.queries, matrices.shape[-1])
 
 
 def _fitted(x: Array, region: Region) -> tuple[list[Array], list[int]]:

@@ -1,0 +1,79 @@
+"""The two products of decoding on a CPU, which read the cache where it lies.
+
+A matrix product would need a copy of each chunk, and with so few rows the copy costs more than
+the product. Elementwise code reads a slice directly, so each sum is begun by adding a few slices.
+Its arrays keep the cache's order of time and heads, and have the rows next to last.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.xla.attention.chunk import Chunk, only
+from jaxops.xla.attention.tile import Tile
+
+# LLVM vectorizes a narrower last axis badly.
+_FEWEST_COLUMNS = 32
+# Each slice is a stream of loads, and more of them outrun the prefetcher.
+_SLICES = 8
+
+
+def suits(query: Array) -> bool:
+    """Tells whether the sums that are begun are no larger than a copy of the keys would be."""
+    rows, size = query.shape[-2:]
+    return rows <= size // _columns(size)
+
+
+def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
+    """`[L, t, h]` by the chunk's keys gives `[L, t, s]`."""
+    dtype, width = tile.problem.dtype, _columns(query.shape[-1])
+    rows = _in_cache_order(tile, query[:, None].astype(dtype))
+
+    def term(first: int) -> Array:
+        keys = tile.keys_as_stored(tile.problem.key, chunk.times, (first, width))
+        return keys.astype(dtype)[..., None, :] * rows[..., first : first + width]
+
+    sums = _add_up([term(first) for first in range(0, query.shape[-1], width)]).sum(-1)
+    sums = tile.merge_lanes(tile.head_major(lax.optimization_barrier(sums)))
+    return tile.pinned(only(chunk.seen, sums).swapaxes(-1, -2))
+
+
+def sum_over_keys(tile: Tile, weights: Array, chunk: Chunk) -> Array:
+    """`[L, t, s]` by the chunk's values gives `[L, t, h]`."""
+    problem, (start, length) = tile.problem, chunk.times
+    axis, step = -3 if problem.heads_first else -4, length // math.gcd(length, _SLICES)
+    weights = _in_cache_order(tile, weights.swapaxes(-1, -2)[..., None])
+    seen = None if chunk.seen is None else _in_cache_order(tile, chunk.seen[..., None])
+
+    def term(first: int) -> Array:
+        def part(x: Array) -> Array:
+            return lax.slice_in_dim(x, first, first + step, axis=axis)
+
+        values = tile.keys_as_stored(problem.value, (start + first, step)).astype(problem.dtype)
+        return only(seen if seen is None else part(seen), values[..., None, :]) * part(weights)
+
+    sums = _add_up([term(first) for first in range(0, length, step)]).sum(axis)
+    return sums.reshape(-1, *sums.shape[-2:])
+
+
+def _columns(size: int) -> int:
+    """Returns the width of the equal slices into which a key is cut."""
+    least = max(_FEWEST_COLUMNS, size // _SLICES)
+    return next((n for n in range(least, size) if size % n == 0), size)
+
+
+def _in_cache_order(tile: Tile, x: Array) -> Array:
+    """Splits the lanes of `[L, s, t, x]`, and orders time and heads as the cache does."""
+    block = tile.plan.block if len(x) > 1 else (1,) * len(tile.plan.block)
+    x = x.reshape(block + x.shape[1:])
+    return tile.pinned(x if tile.problem.heads_first else x.swapaxes(-3, -4))
+
+
+def _add_up(terms: list[Array]) -> Array:
+    total = sum(terms[1:], terms[0])
+    if jax.__version_info__ < (0, 11):
+        # There a reduction draws its input's arithmetic in past a barrier, but not past a select.
+        total = jnp.where(total == 0, 0, total)
+    return lax.optimization_barrier(total)

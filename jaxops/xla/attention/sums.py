@@ -1,0 +1,80 @@
+"""The gradients as running sums, and what a chunk adds to them once its softmax is known."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.xla.attention.chunk import Chunk, dropped, only, sum_over_keys, sum_over_queries
+from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.tile import Tile
+
+
+class Gradients(NamedTuple):
+    """The gradients so far, None where one is not wanted. All but the query's are sums."""
+
+    query: Array | None
+    key: Array | None
+    value: Array | None
+    bias: Array | None
+
+
+class Softmax(NamedTuple):
+    """One chunk's logits before the bias, their weights, and the logits' cotangent.
+
+    A row's weights are its probabilities times a factor, by which `d_out` must be divided.
+    """
+
+    capped: Array
+    weights: Array
+    d_logits: Array
+
+
+def zero_gradients(problem: Problem, wanted: tuple[bool, ...]) -> Gradients:
+    """Returns zeros for the gradients that `wanted` flags, in the order of `Gradients`."""
+    operands = (problem.query, problem.key, problem.value, problem.bias)
+    dtypes = (problem.query.dtype, problem.dtype, problem.dtype, problem.dtype)
+    zeros = (
+        jnp.zeros(x.shape, dtype) if flag and x is not None else None
+        for x, dtype, flag in zip(operands, dtypes, wanted, strict=True)
+    )
+    return Gradients(*zeros)
+
+
+def begin_tile(sums: Gradients, query: Array, dtype: jnp.dtype) -> Gradients:
+    """Replaces the query's gradient by a sum over one tile's chunks, which `end_tile` stores."""
+    return sums._replace(query=None if sums.query is None else jnp.zeros(query.shape, dtype))
+
+
+def end_tile(tile: Tile, before: Gradients, after: Gradients) -> Gradients:
+    """Undoes `begin_tile`, which was given `before`."""
+    if before.query is None or after.query is None:
+        return after
+    return after._replace(query=tile.put_queries(before.query, after.query * tile.problem.scale))
+
+
+def add_chunk(
+    tile: Tile,
+    chunk: Chunk,
+    softmax: Softmax,
+    query: Array,
+    scale: float,
+    d_out: Array,
+    sums: Gradients,
+) -> Gradients:
+    """Adds one chunk's share. `query` and `d_out` must be zero where they are padding."""
+    d_query, d_key, d_value, d_bias = sums
+    d_logits, live = softmax.d_logits, chunk.live if tile.problem.padded else None
+    if d_bias is not None:
+        d_bias = tile.add_pairs(d_bias, chunk.times, only(live, d_logits))
+    if (cap := tile.problem.soft_cap) is not None:
+        d_logits *= 1 - jnp.square(softmax.capped / cap)
+    if d_query is not None:
+        d_query += only(live, sum_over_keys(tile, d_logits, chunk.key))
+    if d_key is not None:
+        update = sum_over_queries(tile, d_logits, query) * scale
+        d_key = tile.add_keys(d_key, chunk.times, only(chunk.seen, update))
+    if d_value is not None:
+        update = sum_over_queries(tile, dropped(tile, chunk, softmax.weights), d_out)
+        d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
+    return Gradients(d_query, d_key, d_value, d_bias)
