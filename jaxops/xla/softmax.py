@@ -15,6 +15,10 @@ from jaxops.core.autodiff import Operands
 from jaxops.core.extremes import XLA_KEEPS_NAN, extreme
 from jaxops.core.moments import masked
 from jaxops.xla.passes import separate_copies
+from jaxops.xla.reductions import fold_values, folding
+
+# From this size and length on, folding saves more than its extra passes cost.
+_FOLDED_SIZE, _FOLDED_AXIS = 2**19, 16
 
 
 class _Exponentials(NamedTuple):
@@ -35,6 +39,8 @@ def forward(
     x: Array, where: Array | None, *, kind: str, axes: tuple[int, ...], on_cpu: bool
 ) -> tuple[Array]:
     """Returns the result of `kind`."""
+    if kind == "logsumexp" and on_cpu and _folds_well(x, axes):
+        return (_folded_logsumexp(x, where, axes),)
     e = _exponentials(x, where, axes, on_cpu)
     if kind == "logsumexp":
         # Less an infinite peak, the terms are NaN.
@@ -76,6 +82,29 @@ def backward(
         dx = jnp.exp(masked(x.astype(dy.dtype), where, -jnp.inf) - peak) * share
         dx = dy * live - dx if is_log else dx
     return masked(dx, where).astype(x.dtype), None
+
+
+def _folds_well(x: Array, axes: tuple[int, ...]) -> bool:
+    """XLA's own kernel is faster along rows that stay in cache."""
+    along_rows = axes == (x.ndim - 1,) and not folding.streams_well(x, x.ndim - 1)
+    return (
+        x.size >= _FOLDED_SIZE and any(x.shape[a] >= _FOLDED_AXIS for a in axes) and not along_rows
+    )
+
+
+def _folded_logsumexp(x: Array, where: Array | None, axes: tuple[int, ...]) -> Array:
+    shape = [n for a, n in enumerate(x.shape) if a not in axes]
+    x, where, axes = folding.merge_axes(x, where, axes)
+    wide = accumulation_dtype(x.dtype)
+    peak = jnp.maximum(fold_values(x, where, "max", axes, True, wide), jnp.finfo(wide).min)
+    x, where, peak = next(separate_copies((x, where, peak), on_cpu=True))
+
+    def read(part: folding.Part) -> Array:
+        logits = masked(part.take(x).astype(wide), part.take_mask(where), -jnp.inf)
+        return jnp.exp(logits - part.take(peak))
+
+    total = folding.fold(jnp.add, x, axes, 0, read)
+    return jnp.where(peak == jnp.inf, jnp.inf, peak + jnp.log(total)).reshape(shape)
 
 
 def _exponentials(

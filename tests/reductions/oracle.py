@@ -9,6 +9,7 @@ LAYOUTS = {
     "ragged_rows": ((7, 1031), -1),
     "long_rows": ((2, 33001), 1),
     "short_rows": ((500, 11), 1),
+    "narrow_columns": ((500, 10), 0),
     "columns": ((203, 37), 0),
     "columns_a_page_apart": ((32, 512), 0),
     "middle": ((3, 101, 17), 1),

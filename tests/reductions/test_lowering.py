@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.xla.reductions import folding
+from tests.reductions.oracle import winners
 from tests.support import assert_close
 
 
@@ -40,6 +41,20 @@ def test_a_huge_argmax_leaves_little_for_its_later_folds():
         assert scratch_share(functools.partial(jaxops.argmax, axis=axis), x.shape) < 0.05
     assert jaxops.argmax(x, axis=0)[6:10].tolist() == [0, 8199, 0, 4100]
     assert jaxops.argmax(x, axis=1)[8198:].tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_blocks_of_a_huge_axis_agree_on_the_first_winner(rng, masked, monkeypatch):
+    monkeypatch.setattr(folding, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(folding, "_BLOCK_BYTES", 2**14)
+    x = rng.integers(-90, 90, (2, 211, 3, 19)).astype(np.float32)
+    x[0, 200:, 1, 2], x[..., 5] = np.nan, -np.inf
+    options = {"where": rng.random((211, 1, 19)) < 0.3} if masked else {}
+    for axis in (1, (1, 3)):
+        values, indices = winners(x, axis, largest=True, **options)
+        result = jaxops.max_with_index(x, axis=axis, **options)
+        np.testing.assert_array_equal(result.values, values)
+        np.testing.assert_array_equal(result.indices, indices)
 
 
 def test_layer_norm_gradient_has_no_large_intermediate():

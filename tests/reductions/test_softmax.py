@@ -65,6 +65,19 @@ def test_slices_with_nothing_in_them(shape, implementation):
         assert not np.any(pull(jnp.full_like(y, 100))[0])
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1031, 523), 0), ((17, 33001), 1)])
+def test_logsumexp_of_a_large_array(rng, shape, axis, implementation):
+    x = 200 + 3 * rng.standard_normal(shape, np.float32)
+    slices = np.moveaxis(x, axis, -1)
+    slices[0], slices[1, -1], slices[2, 500], slices[3, :2] = -np.inf, np.inf, np.nan, np.inf
+    slices[3, 900] = np.nan
+    for where in (None, rng.random(shape) < 0.7):
+        with np.errstate(invalid="ignore"):
+            expected = oracle(x, axis, True if where is None else where)[2]
+        total = jaxops.logsumexp(x, axis=axis, where=where, implementation=implementation)
+        assert_allclose(total, expected, rtol=1e-6)
+
+
 def test_axes_of_size_zero(implementation):
     y, log_y, total = all_kinds(jnp.ones((2, 0)), axis=1, implementation=implementation)
     assert (y.shape, log_y.shape, total.tolist()) == ((2, 0), (2, 0), [-np.inf] * 2)

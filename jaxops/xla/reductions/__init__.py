@@ -55,12 +55,13 @@ def forward(
 ) -> tuple[Array, ...]:
     """Returns (values,) or (values, indices). Other devices get `formula`, or a plain search."""
     combine, dtype, propagate_nan = (options[k] for k in ("combine", "dtype", "propagate_nan"))
-    if not on_cpu and not (options["with_index"] and where is None and propagate_nan):
+    plain_search = options["with_index"] and where is None and propagate_nan
+    if not on_cpu and not plain_search:
         return formula(x, where, **options)
     shape = [n for a, n in enumerate(x.shape) if a not in options["axes"]]
     x, where, axes = folding.merge_axes(x, where, options["axes"])
     found: list[Array] = []
-    if not on_cpu:
+    if plain_search and not (on_cpu and positions.folds_well(x.shape, axes)):
         values, *found = positions.by_search(x, combine, axes)
     elif options["with_index"]:
         values, *found = positions.by_folding(x, where, combine, axes, propagate_nan)
@@ -69,12 +70,12 @@ def forward(
     elif combine in _SPREADS:
         values = squares.spread(x, axes, combine == "deviation", accumulation_dtype(x.dtype, dtype))
     else:
-        values = _by_folding(x, where, combine, axes, propagate_nan, dtype)
+        values = fold_values(x, where, combine, axes, propagate_nan, dtype)
     indices = [i.reshape(shape).astype(options["index_dtype"]) for i in found]
     return extremes.from_ranked(values.reshape(shape), dtype, combine), *indices
 
 
-def _by_folding(
+def fold_values(
     x: Array,
     where: Array | None,
     combine: str,
@@ -82,6 +83,7 @@ def _by_folding(
     propagate_nan: bool,
     dtype: Any,
 ) -> Array:
+    """Returns a reduction without indices, keeping the axes, in the type that it accumulates in."""
     wide = accumulation_dtype(x.dtype, dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     step: Callable[[Array, Array], Array] = jnp.multiply if combine in _PRODUCTS else jnp.add
     identity = 1 if combine in _PRODUCTS else 0

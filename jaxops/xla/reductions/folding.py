@@ -33,6 +33,7 @@ _MOST_PARTS = 64
 # What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
 # faults cost more than the read. There the fewest leftovers win.
 _HUGE_BYTES = 2**27
+_BLOCK_BYTES = 2**24
 
 
 class Part(NamedTuple):
@@ -82,11 +83,25 @@ def streams_well(x: Array, axis: int) -> bool:
     return math.prod(x.shape[axis:]) * x.dtype.itemsize >= _PARTS * _STREAM_BYTES
 
 
+def block_length(x: Array, axis: int) -> int:
+    """Returns how much of `axis` to fold at a time, so that what is left stays in cache."""
+    n, size = x.shape[axis], x.size * x.dtype.itemsize
+    if size <= _HUGE_BYTES or axis == x.ndim - 1:
+        return n
+    return min(max(n * _BLOCK_BYTES // size // _ALIASED_PARTS, 1) * _ALIASED_PARTS, n)
+
+
+def cut_block(x: Array, axis: int, offset: Array, n: int) -> list[Part]:
+    """Cuts the `n` elements of `axis` from `offset` on. The parts' positions count from there."""
+    length = -(-n // _ALIASED_PARTS)
+    return [_consecutive_part(x.ndim, axis, n, i, length, offset) for i in range(0, n, length)]
+
+
 def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
     """Cuts `axis` into parts of equal length that cover it, in ascending order of `start`.
 
-    `finely` allows up to 64 parts, which leave less for later folds. XLA keeps so many in one
-    fusion only if the combining step is short.
+    `finely` allows up to 64 parts of the last axis, which leave less for later folds. XLA keeps so
+    many in one fusion only if the combining step is short.
     """
     n, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     is_last = axis == x.ndim - 1
@@ -103,20 +118,26 @@ def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
     if is_last and n > _PARTS:
         # Whole vectors leave no scalar remainder, and an odd number of them never aliases.
         length = (-(-length // _LANES) | 1) * _LANES
-    elif huge:
-        length = -(-n // _MOST_PARTS)
     elif n > _PARTS and length * inner * x.dtype.itemsize % _PAGE_BYTES == 0:
         length = -(-n // _ALIASED_PARTS)
     return [_consecutive_part(x.ndim, axis, n, start, length) for start in range(0, n, length)]
 
 
-def _consecutive_part(ndim: int, axis: int, n: int, start: int, length: int) -> Part:
+def _consecutive_part(
+    ndim: int, axis: int, n: int, start: int, length: int, offset: Array | None = None
+) -> Part:
     # The last part steps back to fit. Padding instead would copy the input.
     overlap = max(start + length - n, 0)
     start -= overlap
 
     def take(x: Array) -> Array:
-        return x if x.shape[axis] == 1 else lax.slice_in_dim(x, start, start + length, axis=axis)
+        if x.shape[axis] == 1:
+            return x
+        if offset is None:
+            return lax.slice_in_dim(x, start, start + length, axis=axis)
+        return lax.dynamic_slice_in_dim(
+            x, offset + start, length, axis, allow_negative_indices=False
+        )
 
     steps = lax.broadcasted_iota(jnp.int32, [length if a == axis else 1 for a in range(ndim)], axis)
     return Part(take, start, steps, steps >= overlap if overlap else None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,10 +15,30 @@ from jaxops.xla.reductions import folding
 _Candidates: TypeAlias = tuple[Array, Array]
 # One scalar loop ends this many candidates sooner than several folds, which each wake threads.
 _FEW = 2**17
+# LLVM unrolls an innermost loop of fewer steps than this.
+_UNROLLED = 16
+# Up to these lengths, a last axis leaves too few parts, and XLA vectorizes any other by itself.
+_SHORT_ROW, _SHORT_COLUMN = 48, 24
+
+
+def folds_well(shape: Sequence[int], axes: tuple[int, ...]) -> bool:
+    """Tells whether LLVM vectorizes the first fold. As scalar code it loses to `by_search`.
+
+    It unrolls a short innermost loop, and then fails on the next one at most strides and lengths.
+    """
+    axis = folding.longest(shape, axes)
+    if axis == len(shape) - 1:
+        return shape[axis] > _SHORT_ROW
+    return shape[axis] > _SHORT_COLUMN and (shape[-1] >= _UNROLLED or shape[-1] in (4, 8))
+
+
+def _is_worth_a_fold(shape: Sequence[int], axes: tuple[int, ...]) -> bool:
+    axis = folding.longest(shape, axes)
+    return shape[axis] > (_UNROLLED if axis == len(shape) - 1 else 1)
 
 
 def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
-    """Returns the winning keys and their positions with `jax.numpy`, which suits a GPU."""
+    """Returns the winning keys and their positions with `jax.numpy`: for a GPU, or short axes."""
     first = axes[0]
     keys = jnp.moveaxis(extremes.ranked(x, combine), axes, range(first, first + len(axes)))
     keys = lax.collapse(keys, first, first + len(axes))
@@ -45,25 +66,42 @@ def by_folding(
         keys = lax.bitcast_convert_type(packed.real, key_dtype)
         return keys, lax.bitcast_convert_type(packed.imag, position_dtype)
 
-    # The first fold tracks only which part won, and adds the position within the part after.
     axis = folding.longest(x.shape, axes)
     in_order = where is None and propagate_nan
-    parts = folding.cut(x, axis, finely=in_order)
-    keys, starts = _winner(combine, [read(part) for part in parts], in_order)
-    positions = jnp.zeros((), position_dtype)
-    for a in axes:
-        if a == axis:
-            positions = positions * x.shape[a] + starts + parts[0].steps
-        else:
-            positions = positions * x.shape[a] + lax.broadcasted_iota(position_dtype, keys.shape, a)
-    if not in_order:
-        positions = jnp.where(starts == nowhere, nowhere, positions)
-    packed = _pack(keys, positions, x.ndim)
-
-    while packed.size > _FEW and packed.shape[axis := folding.longest(packed.shape, axes)] > 1:
-        candidates = [unpack(part.take(packed)) for part in folding.cut(packed, axis)]
-        packed = _pack(*_winner(combine, candidates, in_order=False), x.ndim)
     nothing = (extremes.identity(combine, key_dtype), position_dtype.type(nowhere))
+
+    def first_fold(parts: list[folding.Part], offset: Array | int = 0) -> _Candidates:
+        """Tracks only which part won, and adds the position within the part after."""
+        keys, starts = _winner(combine, [read(part) for part in parts], in_order)
+        positions = jnp.zeros((), position_dtype)
+        for a in axes:
+            if a == axis:
+                within = starts + (parts[0].steps + offset)
+            else:
+                within = lax.broadcasted_iota(position_dtype, keys.shape, a)
+            positions = positions * x.shape[a] + within
+        return keys, positions if in_order else jnp.where(starts == nowhere, nowhere, positions)
+
+    n, block = x.shape[axis], folding.block_length(x, axis)
+
+    def fold_block(i: Array) -> _Candidates:
+        offset = jnp.minimum(i * block, n - block)
+        return first_fold(folding.cut_block(x, axis, offset, block), offset)
+
+    def merge_block(i: Array, so_far: Array) -> Array:
+        return _pack(*_winner(combine, [unpack(so_far), fold_block(i)], in_order=False), x.ndim)
+
+    if block == n:
+        packed = _pack(*first_fold(folding.cut(x, axis, finely=in_order)), x.ndim)
+    else:
+        shape = jax.eval_shape(fold_block, 0)[0].shape
+        packed = _pack(*(jnp.full(shape, value) for value in nothing), x.ndim)
+        packed = lax.fori_loop(0, -(-n // block), merge_block, packed)
+
+    while packed.size > _FEW and _is_worth_a_fold(packed.shape, axes):
+        parts = folding.cut(packed, folding.longest(packed.shape, axes))
+        candidates = [unpack(part.take(packed)) for part in parts]
+        packed = _pack(*_winner(combine, candidates, in_order=False), x.ndim)
     keys, positions = lax.reduce(
         unpack(packed), nothing, lambda *pair: _winner(combine, pair, in_order=False), axes
     )
