@@ -21,9 +21,10 @@ from jaxops.core.tracing import with_current_settings
 
 Arrays: TypeAlias = tuple[Array, ...]
 
-# From this batch size on, sequences fill a vector register, and running them side by side in the
-# minor axis is faster than projecting all inputs first.
-_WIDE_BATCH = 8
+# Projecting all inputs first is the faster way until the result outgrows the cache.
+_MOST_PROJECTED_BYTES = 2**24
+# One 256-bit vector of float32.
+_LANES = 8
 
 
 class Stage(NamedTuple):
@@ -130,7 +131,15 @@ def _walk(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:
     That is each step's previous state and its stages' gates, [T, B, ...]. XLA drops them where
     they are not used.
     """
-    return (_walk_wide if len(inputs.x) >= _WIDE_BATCH else _walk_narrow)(cell, inputs, reverse)
+    return (_walk_wide if _is_wide(inputs) else _walk_narrow)(cell, inputs, reverse)
+
+
+def _is_wide(inputs: _Inputs) -> bool:
+    batch, steps, _ = inputs.x.shape
+    gates = sum(s.weight_x.shape[1] for s in inputs.stages if s.weight_x is not None)
+    # A product whose minor axis ends in part of a vector is slow, unless that axis is long.
+    fills_vectors = batch % _LANES == 0 or batch >= 4 * _LANES
+    return fills_vectors and batch * steps * gates * inputs.x.dtype.itemsize > _MOST_PROJECTED_BYTES
 
 
 def _walk_narrow(cell: Cell, inputs: _Inputs, reverse: bool) -> tuple[Any, ...]:

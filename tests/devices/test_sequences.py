@@ -6,9 +6,15 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops.xla import recurrent
 from tests.support import assert_close, quick_jit
 
-BATCH = 16  # A shard of it is still wide enough for the layers' second loop.
+BATCH = 16
+
+
+@pytest.fixture(autouse=True)
+def _shards_take_the_loop_for_wide_batches(monkeypatch):
+    monkeypatch.setattr(recurrent, "_MOST_PROJECTED_BYTES", 0)
 
 
 def lstm(x, lengths, weights):

@@ -9,6 +9,7 @@ from jax.nn import sigmoid
 
 import jaxops
 from jaxops import GRUWeights, LSTMWeights
+from jaxops.xla import recurrent
 from tests.golden import activations, assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, check_transformation
 
@@ -135,7 +136,8 @@ def test_golden_torch_gru(case, x64):
 
 
 @pytest.mark.parametrize(("kind", "reverse"), [("lstm", True), ("torch", False), ("paddle", None)])
-def test_wide_batches_with_nan_padding(rng, kind, reverse):
+def test_wide_batches_with_nan_padding(rng, kind, reverse, monkeypatch):
+    monkeypatch.setattr(recurrent, "_is_wide", lambda inputs: True)
     x, *others = problem(rng, kind, batch=(3, 3))
     lengths = None if reverse is None else np.array([[4, 0, 1], [2, 3, 4], [1, 1, 3]], np.uint8)
     real = True if lengths is None else (np.arange(4) < lengths[..., None])[..., None]
@@ -182,7 +184,7 @@ def test_half_precision_carries_a_wide_state():
 
 
 def test_inference_keeps_nothing_for_a_backward_pass(rng):
-    x, weights, state = problem(rng, "lstm", batch=(64,), steps=1024)
+    x, weights, state = problem(rng, "lstm", batch=(64,), steps=8192)
     memory = jax.jit(layer).lower(x, weights, state).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes
 
