@@ -26,6 +26,7 @@ def _case(
     window: int | None = None,
     padded: bool = False,
     gradient: bool = False,
+    output: bool = False,
     bfloat16: bool = False,
 ) -> Case:
     key_shape = key_shape or shape
@@ -46,21 +47,25 @@ def _case(
             local_window_size=None if window is None else (window, 0),
             key_value_seq_lengths=arrays[3] if padded else None,
         )
-        return jax.vjp(attention, *arrays[:3])[1](arrays[3]) if gradient else attention(*arrays[:3])
+        if not gradient:
+            return attention(*arrays[:3])
+        out, pull = jax.vjp(attention, *arrays[:3])
+        return (out,) * output + pull(arrays[3])
 
     seen = float(lengths.mean()) if padded else keys
     if causal:
         seen = np.minimum(np.arange(queries), keys if window is None else window).mean() + 1
     keywords = {"causal": causal, "window": window, "gradient": gradient, "bfloat16": bfloat16}
+    # Two products give the output, and five the gradient.
+    products = 5 + 2 * output if gradient else 2
     return Case(
         name,
         inputs,
         functools.partial(call, jaxops.dot_product_attention),
         {"jax.nn": functools.partial(call, jax.nn.dot_product_attention)},
         floor,
-        torch=("benchmarks.attention_torch:attention", keywords),
-        # Two products forward, and five more backward.
-        flops=(14 if gradient else 4) * batch * queries * seen * heads * size,
+        torch=("benchmarks.attention_torch:attention", keywords | {"output": output}),
+        flops=2 * products * batch * queries * seen * heads * size,
         tolerance=3e-2 if bfloat16 else 1e-4,
     )
 
@@ -82,10 +87,23 @@ def cases() -> list[Case]:
             causal=True,
         ),
         _case("decode [4, 1, 32, 128] on [4, 4096, 8, 128]", _QUERY, 4.5, key_shape=_CACHE),
+        _case(
+            "decode [8, 1, 12, 64] on [8, 1024, 12, 64]",
+            (8, 1, 12, 64),
+            key_shape=(8, 1024, 12, 64),
+        ),
         _case("[1, 1024, 12, 64] bfloat16", medium, bfloat16=True),
         _case("[8, 512, 12, 64] padded, 64 to 512 keys", (8, 512, 12, 64), padded=True),
+        _case("gradient of [8, 128, 12, 64]", (8, 128, 12, 64), gradient=True),
         _case("gradient of [1, 1024, 12, 64]", medium, gradient=True),
         _case("gradient of [1, 1024, 12, 64] causal", medium, 2.8, causal=True, gradient=True),
+        _case(
+            "output and gradient of [1, 1024, 12, 64] causal",
+            medium,
+            causal=True,
+            gradient=True,
+            output=True,
+        ),
         _case("gradient of [1, 4096, 8, 64] causal", long, causal=True, gradient=True),
     ]
 

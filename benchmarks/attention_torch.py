@@ -14,6 +14,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     gradient: bool = False,
+    output: bool = False,
     bfloat16: bool = False,
 ) -> Callable[[], Any]:
     """Returns the call. `extra` is the cotangent with `gradient`, else the keys' lengths."""
@@ -37,6 +38,6 @@ def attention(
             q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
         out = out.reshape(query.shape) if query.shape[1] == 1 else out.transpose(1, 2)
-        return torch.autograd.grad(out, inputs, extra) if gradient else out
+        return (out,) * output + torch.autograd.grad(out, inputs, extra) if gradient else out
 
     return call
