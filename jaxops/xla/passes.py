@@ -1,9 +1,11 @@
 """Controls how often XLA reads a large array."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -19,6 +21,18 @@ def separate_copies(tree: T, on_cpu: bool) -> Iterator[T]:
     while True:
         tree = lax.optimization_barrier(tree) if on_cpu else tree
         yield tree
+
+
+def floored(step: Any, x: Array, axes: tuple[int, ...], floor: Any, on_cpu: bool) -> Array:
+    """Reduces with `lax.max` or `lax.add`, keeping the axes. The result is at least `floor`.
+
+    As the initial value, a floor does not split a CPU's fusion. But XLA drops that value where it
+    reduces one element, and it reduces a concatenation piece by piece, so `x` must not be one.
+    """
+    if on_cpu and math.prod(x.shape[a] for a in axes) > 1:
+        return jnp.expand_dims(lax.reduce(x, floor, step, axes), axes)
+    identity = x.dtype.type(-math.inf if step is lax.max else 0)
+    return jnp.expand_dims(jnp.maximum(lax.reduce(x, identity, step, axes), floor), axes)
 
 
 def redo_unless(valid: Array, result: T, careful: Callable[[], T]) -> T:

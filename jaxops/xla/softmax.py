@@ -5,7 +5,7 @@ handled by floors under its maximum and under its sum.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +14,7 @@ from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.autodiff import Operands
 from jaxops.core.extremes import XLA_KEEPS_NAN, extreme
 from jaxops.core.moments import masked
-from jaxops.xla.passes import separate_copies
+from jaxops.xla.passes import floored, separate_copies
 from jaxops.xla.reductions import fold_values, folding
 
 # From this size and length on, folding saves more than its extra passes cost.
@@ -110,16 +110,9 @@ def _folded_logsumexp(x: Array, where: Array | None, axes: tuple[int, ...]) -> A
 def _exponentials(
     x: Array, where: Array | None, axes: tuple[int, ...], on_cpu: bool
 ) -> _Exponentials:
+    x = next(separate_copies(x, on_cpu))  # Hides a concatenation from `floored`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     limits = jnp.finfo(logits.dtype)
-
-    def reduce(terms: Array, step: Any, identity: float, floor: Any) -> Array:
-        # As the initial value, the floor leaves the whole formula one fusion on the CPU.
-        if on_cpu:
-            return jnp.expand_dims(lax.reduce(terms, floor, step, axes), axes)
-        reduced = lax.reduce(terms, limits.dtype.type(identity), step, axes)
-        return jnp.expand_dims(jnp.maximum(reduced, floor), axes)
-
-    peak = reduce(logits, lax.max, -jnp.inf, limits.min)
+    peak = floored(lax.max, logits, axes, limits.min, on_cpu)
     terms = jnp.exp(logits - peak)
-    return _Exponentials(logits, peak, terms, reduce(terms, lax.add, 0, limits.tiny))
+    return _Exponentials(logits, peak, terms, floored(lax.add, terms, axes, limits.tiny, on_cpu))

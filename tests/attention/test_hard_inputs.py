@@ -43,6 +43,12 @@ def test_nothing_to_see(attention, options):
     np.testing.assert_array_equal(gradients(attention, ONES, ONES, VALUES, **options), 0)
 
 
+def test_a_single_key_that_one_query_does_not_see(attention):
+    mask = np.array([[True], [True], [False]])
+    actual = gradients(attention, NAN_LAST, ONES[:1], VALUES[:1], mask=mask)
+    assert [g.ravel().tolist() for g in actual] == [[0, 0, 0], [0], [2]]
+
+
 def test_left_padding_does_not_read_the_future(attention):
     out = attention(ONES, ONES, VALUES, is_causal=True, key_start=1)
     np.testing.assert_allclose(out.ravel(), [0, 20, 40], rtol=1e-6)

@@ -54,8 +54,8 @@ def test_masked_elements_affect_neither_values_nor_gradients(rng, implementation
     assert_array_equal(gradient, np.where(where, run(x, 1.0)[1], 0))
 
 
-# The larger size is one that XLA fuses whole.
-@pytest.mark.parametrize("shape", [(2, 3), (1024, 2048)])
+# The largest size is one that XLA fuses whole.
+@pytest.mark.parametrize("shape", [(2, 1), (2, 3), (1024, 2048)])
 def test_slices_with_nothing_in_them(shape, implementation):
     x = jnp.full(shape, -jnp.inf)
     for kind, value in zip(KINDS, (0, -np.inf, -np.inf), strict=True):
@@ -63,6 +63,14 @@ def test_slices_with_nothing_in_them(shape, implementation):
         y, pull = jax.vjp(lambda x, op=op: op(x, axis=1, implementation=implementation), x)
         assert (np.asarray(y) == value).all()
         assert not np.any(pull(jnp.full_like(y, 100))[0])
+
+
+def test_stacked_slices_with_nothing_in_them(implementation):
+    def ops(x):
+        return all_kinds(jnp.stack([x, 2 * x, 3 * x], 1), axis=1, implementation=implementation)
+
+    for y, value in zip(jax.jit(ops)(jnp.full(4, -jnp.inf)), (0, -np.inf, -np.inf), strict=True):
+        assert_array_equal(y, value)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((1031, 523), 0), ((17, 33001), 1)])

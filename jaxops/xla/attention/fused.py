@@ -24,6 +24,7 @@ from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import Gradients, Softmax, add_chunk, begin_tile, end_tile
 from jaxops.xla.attention.tile import Tile
 from jaxops.xla.attention.widths import over_tiles
+from jaxops.xla.passes import floored
 
 
 def forward(problem: Problem, plan: Plan) -> Array:
@@ -49,7 +50,7 @@ def gradients(
         live = chunk.live if problem.padded else None
         query, scale = load_queries(tile, live)
         capped = capped_products(tile, query, scale, chunk)
-        weights = _exponentials(with_bias(capped, chunk))
+        weights = _exponentials(with_bias(capped, chunk), plan.on_cpu)
         # Dividing the rows' cotangents by their totals saves dividing every weight.
         total = weights.sum(-1, keepdims=True)
         share = lax.optimization_barrier(jnp.where(total == 0, 0, 1 / total))
@@ -68,7 +69,7 @@ def gradients(
     return over_tiles(problem, plan, step, zeros, once=True)
 
 
-def _exponentials(logits: Array) -> Array:
-    """Gives 0 for a row of -inf, by a floor that as the initial value keeps it all one kernel."""
-    top = lax.reduce(logits, jnp.finfo(logits.dtype).min, lax.max, (logits.ndim - 1,))
-    return lax.optimization_barrier(jnp.exp(logits - top[..., None]))
+def _exponentials(logits: Array, on_cpu: bool) -> Array:
+    """Returns `exp(logits - largest)`, or 0 in a row of nothing but -inf."""
+    top = floored(lax.max, logits, (logits.ndim - 1,), jnp.finfo(logits.dtype).min, on_cpu)
+    return lax.optimization_barrier(jnp.exp(logits - top))
