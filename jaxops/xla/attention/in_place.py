@@ -2,7 +2,7 @@
 
 A matrix product would need a copy of each chunk, and with so few rows the copy costs more than
 the product. Elementwise code reads a slice directly, so each sum is begun by adding a few slices.
-Its arrays keep the cache's order of time and heads, and have the rows next to last.
+Arrays here keep the cache's order of time and heads, and have the rows next to last.
 """
 
 import math

@@ -18,6 +18,7 @@ _WIDEST_BACKWARD = 1024
 _CPU_FUSED_LOGITS = 2**22
 # Copying this many keys and values takes as long as the fixed cost of a step.
 _WORTH_A_STEP = 2**17
+# With fewer rows than this, a product reuses each key too little to hide the cost of reading it.
 _FEW_ROWS = 32
 # On an accelerator each step is a round of kernel launches, so it should be as large as memory
 # comfortably allows: this many float32 logits are 256 MiB.

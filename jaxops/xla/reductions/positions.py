@@ -42,9 +42,9 @@ def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
     first = axes[0]
     keys = jnp.moveaxis(extremes.ranked(x, combine), axes, range(first, first + len(axes)))
     keys = lax.collapse(keys, first, first + len(axes))
-    if extremes.PICKS_LARGEST[combine]:
-        return keys.max(first), keys.argmax(first)
-    return keys.min(first), keys.argmin(first)
+    largest = extremes.PICKS_LARGEST[combine]
+    best = extremes.extreme(keys, largest, (first,), extremes.identity(combine, keys.dtype))
+    return best.squeeze(first), keys.argmax(first) if largest else keys.argmin(first)
 
 
 def by_folding(
