@@ -80,12 +80,12 @@ def test_an_accelerator_gets_large_tiles_over_all_heads():
         assert all(re.fullmatch(r"2x8x\d{4}x\d+", shape) for shape in products)
 
 
-@pytest.mark.parametrize("residual", [False, True])
-def test_the_cpu_never_stores_the_logits(residual):
-    program = compile_at(functools.partial(causal, return_residual=residual), 1024, heads=16)
+@pytest.mark.parametrize(("length", "residual"), [(512, False), (1024, False), (1024, True)])
+def test_the_cpu_never_stores_the_logits(length, residual):
+    program = compile_at(functools.partial(causal, return_residual=residual), length, heads=16)
     # XLA fuses a softmax between two products from this release on.
     fuses = jax.__version_info__ >= (0, 12)
-    stored = re.findall(r"f32\[16,256,(?:256|512|768|1024)\]\S* fusion", program.as_text())
+    stored = re.findall(r"f32\[16,(?:128|256),\d{3,}\]\S* fusion", program.as_text())
     assert not (fuses and stored)
 
 

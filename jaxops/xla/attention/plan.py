@@ -12,7 +12,10 @@ _CPU_LOGITS = 2**20
 _CPU_COPIED = 2**21
 # Beyond this many keys, one head's no longer stay in a core's cache from one query to the next.
 _WIDEST_FORWARD = 2048
-# Beyond this many, taking the softmax again costs more than saving the log-sum-exp.
+# Where the range moves with the query, chunks skip as well as widths do, and compile sooner.
+_WIDEST_SLOPED_FORWARD = 512
+# Against saving the log-sum-exp, taking the softmax again wins on rows of up to 512 keys. At this
+# many it costs up to a tenth more if the output is needed too, and a quarter less if it is not.
 _WIDEST_BACKWARD = 1024
 # Bounds the memory where XLA stores a fused kernel's logits, as for some sizes and versions.
 _CPU_FUSED_LOGITS = 2**22
@@ -58,7 +61,8 @@ def fused_forward_plan(problem: Problem) -> Plan | None:
     stores_logits = problem.dropout_seeds is not None
     plan = _whole_rows(problem, _CPU_LOGITS if stores_logits else _CPU_FUSED_LOGITS)
     decoding = is_decoding(problem.group * plan.queries, plan.keys)
-    return None if plan.keys > _WIDEST_FORWARD or decoding else plan
+    widest = _WIDEST_SLOPED_FORWARD if problem.sloped else _WIDEST_FORWARD
+    return None if plan.keys > widest or decoding else plan
 
 
 def has_short_rows(problem: Problem) -> bool:
@@ -117,7 +121,7 @@ def _cpu_side(problem: Problem) -> int:
     # computes logits only to hide them, which wants tiles well short of the range.
     if not problem.has_ranges:
         return 1024
-    if not problem.sloped or problem.reach > 2048:
+    if not problem.sloped or problem.reach > 4096:
         return 512
     return 256 if problem.reach > 512 else 128
 
