@@ -108,6 +108,7 @@ def test_bfloat16_with_and_without_hardware_for_it(native, monkeypatch):
         pytest.param(((1,), 2, 600, 2, 1, 8, {"key_dtype": jnp.bfloat16}), id="bfloat16 cache"),
         pytest.param(((), 70, 4200, 1, 1, 4, {}), id="too wide to fuse"),
         pytest.param(((7,), 300, 300, 14, 14, 64, {}), id="several blocks of heads"),
+        pytest.param(((), 203, 203, 8, 4, 4, {"local_window_size": (70, 3)}), id="narrow window"),
         pytest.param(
             ((2,), 40, 900, 1, 1, 4, {"local_window_size": 5, "query_offset": np.array([9, 700])}),
             id="windows far apart",

@@ -104,6 +104,9 @@ def is_decoding(rows: int, keys: int) -> bool:
 
 def cpu_queries(problem: Problem) -> int:
     """Returns the number of queries in a tile."""
+    if problem.reach < min(512, problem.num_keys) and problem.lanes[-1] * problem.group >= 8:
+        # A narrow window hides much of any tile, and enough heads make a short one worth a step.
+        return _even_tile(problem.num_queries, 64)
     return _even_tile(problem.num_queries, max(_cpu_side(problem) // problem.group, 128))
 
 

@@ -95,7 +95,7 @@ def by_folding(
         packed = _pack(*first_fold(folding.cut(x, axis, finely=in_order)), x.ndim)
     else:
         shape = jax.eval_shape(fold_block, 0)[0].shape
-        packed = _pack(*(jnp.full(shape, value) for value in nothing), x.ndim)
+        packed = _pack(jnp.full(shape, nothing[0]), jnp.full(shape, nothing[1]), x.ndim)
         packed = lax.fori_loop(0, -(-n // block), merge_block, packed)
 
     while packed.size > _FEW and _is_worth_a_fold(packed.shape, axes):
