@@ -94,6 +94,7 @@ def cases() -> list[Case]:
         ),
         _case("[1, 1024, 12, 64] bfloat16", medium, bfloat16=True),
         _case("[8, 512, 12, 64] padded, 64 to 512 keys", (8, 512, 12, 64), padded=True),
+        _case("[64, 32, 4, 32] padded, 4 to 32 keys", (64, 32, 4, 32), padded=True),
         _case("gradient of [8, 128, 12, 64]", (8, 128, 12, 64), gradient=True),
         _case("gradient of [1, 1024, 12, 64]", medium, gradient=True),
         _case("gradient of [1, 1024, 12, 64] causal", medium, 2.8, causal=True, gradient=True),

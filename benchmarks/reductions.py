@@ -80,7 +80,7 @@ def _layer_norm(shape: tuple[int, int], backward: bool, floor: float | None) -> 
 
 
 def cases() -> Iterator[Case]:
-    """Yields the cases that have a floor, then every other op on each axis."""
+    """Yields the cases that have a floor, then every other op on each axis, then short rows."""
     yield from (_reduction("max_with_index", _SQUARE, axis, 10) for axis in _AXES)
     yield _reduction("argmax", (64, 50257), 1, 8)
     yield _reduction("argmin", (7, 3001, 613), 1, 5)
@@ -91,6 +91,8 @@ def cases() -> Iterator[Case]:
     for op in ("mean", "prod", "max", "amax", "norm1", "var", "std", "logsumexp"):
         yield from (_reduction(op, _SQUARE, axis, None) for axis in _AXES)
     yield _reduction("softmax", (64, 50257), 1, None)
+    yield _reduction("var", (65536, 32), 1, None)
+    yield _layer_norm((16384, 64), backward=False, floor=None)
 
 
 def notes() -> Iterator[str]:

@@ -125,4 +125,5 @@ def cases() -> list[Case]:
         for layer in ("LSTM", "GRU")
         for batch in _FLOORS
     ]
-    return [*layers, _viterbi(32, 32, floor=10), _viterbi(8, 128), _likelihood(32, 32)]
+    paths = [_viterbi(32, 32, floor=10), _viterbi(8, 128), _viterbi(256, 8)]
+    return [*layers, *paths, _likelihood(32, 32)]
