@@ -2,6 +2,8 @@
 #     make test PYTHON=python3.11 VENV=.venv-3.11
 PYTHON ?= python3
 VENV ?= .venv
+# The environment has no CUDA run time, and JAX would report that the tests' plug-in fails to start.
+export JAX_PLATFORMS ?= cpu
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
