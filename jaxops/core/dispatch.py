@@ -108,13 +108,13 @@ def run(
     has_backward = getattr(op.xla, "backward", None) or (
         on_gpu and hasattr(call.pallas, "backward")
     )
-    spared = isinstance(op.xla, Kernel) and not op.xla.needs_saving(*operands, **options)
+    saves = on_gpu or (isinstance(op.xla, Kernel) and op.xla.needs_saving(*operands, **options))
     return differentiable(
         with_current_settings(functools.partial(call.forward, on_gpu)),
         with_current_settings(functools.partial(call.backward, on_gpu)) if has_backward else None,
         with_current_settings(call.twin),
         with_current_settings(functools.partial(call.forward, on_gpu, **op.saving))
-        if op.saving and (on_gpu or not spared)
+        if op.saving and saves
         else None,
     )(*operands)
 

@@ -86,10 +86,8 @@ def backward(
 
 def _folds_well(x: Array, axes: tuple[int, ...]) -> bool:
     """XLA's own kernel is faster along rows that stay in cache."""
-    along_rows = axes == (x.ndim - 1,) and not folding.streams_well(x, x.ndim - 1)
-    return (
-        x.size >= _FOLDED_SIZE and any(x.shape[a] >= _FOLDED_AXIS for a in axes) and not along_rows
-    )
+    large = x.size >= _FOLDED_SIZE and any(x.shape[a] >= _FOLDED_AXIS for a in axes)
+    return large and not folding.along_short_rows(x, axes)
 
 
 def _folded_logsumexp(x: Array, where: Array | None, axes: tuple[int, ...]) -> Array:

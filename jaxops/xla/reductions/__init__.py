@@ -40,7 +40,7 @@ def improves_on_formula(
         return where is None
     if combine in ("min", "max") and not with_index and where is None and propagate_nan:
         # XLA is at its best along rows of float32 that are too short to fold well.
-        along_rows = axes == (x.ndim - 1,) and not folding.streams_well(x, x.ndim - 1)
+        along_rows = folding.along_short_rows(x, axes)
         return not (along_rows and x.dtype == jnp.float32 and extremes.XLA_KEEPS_NAN)
     return combine != "norm"
 

@@ -33,6 +33,7 @@ _MOST_PARTS = 64
 # What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
 # faults cost more than the read. There the fewest leftovers win.
 _HUGE_BYTES = 2**27
+# Along any axis but the last, such an input is folded in blocks that fit the last-level cache.
 _BLOCK_BYTES = 2**24
 
 
@@ -81,6 +82,11 @@ def longest(shape: Sequence[int], axes: Sequence[int]) -> int:
 def streams_well(x: Array, axis: int) -> bool:
     """Tells whether consecutive parts of `axis` are long enough to be read at full speed."""
     return math.prod(x.shape[axis:]) * x.dtype.itemsize >= _PARTS * _STREAM_BYTES
+
+
+def along_short_rows(x: Array, axes: tuple[int, ...]) -> bool:
+    """Tells whether `axes` is the last axis alone, and too short to stream well."""
+    return axes == (x.ndim - 1,) and not streams_well(x, x.ndim - 1)
 
 
 def block_length(x: Array, axis: int) -> int:
