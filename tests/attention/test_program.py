@@ -54,17 +54,17 @@ def test_a_broadcast_bias_is_never_expanded():
     assert temporaries(compile_at(with_bias, 16384, heads=2)) < 64 * MIB
 
 
-@pytest.mark.parametrize("queries", [1, 64])
-def test_keys_past_a_traced_position_are_not_visited(queries, monkeypatch):
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (64, 2048), (64, 512)])
+def test_keys_past_a_traced_position_are_not_visited(queries, keys, monkeypatch):
     visited = []
 
-    def spy(load, tile, first, length, **keywords):
+    def spy(load, tile, first, length):
         jax.debug.callback(lambda first: visited.append(int(first) + length), first)
-        return load(tile, first, length, **keywords)
+        return load(tile, first, length)
 
     for module in (online, widths):
         monkeypatch.setattr(module, "load_chunk", functools.partial(spy, module.load_chunk))
-    q, cache = jnp.ones((queries, 1, 5)), jnp.ones((2048, 1, 5))
+    q, cache = jnp.ones((queries, 1, 5)), jnp.ones((keys, 1, 5))
     decode = jax.jit(jax.vmap(lambda offset: causal(q, cache, cache, query_offset=offset)))
     decode(jnp.array([100, 150])).block_until_ready()
     jax.effects_barrier()

@@ -70,6 +70,7 @@ def accelerator_tiles(monkeypatch):
         ("bias_mask_cap", False),
         ("window_heads_first", True),
         ("sinks_residual", False),
+        ("beams", False),
         ("beams", True),
     ],
 )
@@ -85,11 +86,13 @@ def test_a_small_float16_cotangent_reaches_the_values():
     np.testing.assert_allclose(pull(x + 2**-13 * 0.7)[0], 2**-13 * 0.7, rtol=2e-3)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "reference"])
+@pytest.mark.parametrize(
+    ("implementation", "keys"), [("xla", 300), ("xla", 1100), ("reference", 300)]
+)
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, np.float64])
-def test_types(dtype, implementation):
+def test_types(dtype, implementation, keys):
     with jax.enable_x64(dtype == np.float64):
-        check_case(named_cases(140, 300, 24, dtype)["left_padded_offset"](), implementation)
+        check_case(named_cases(140, keys, 24, dtype)["left_padded_offset"](), implementation)
 
 
 @pytest.mark.parametrize("native", [False, True])
