@@ -15,7 +15,7 @@ _WIDEST_FORWARD = 2048
 # Where the range moves with the query, chunks skip as well as widths do, and compile sooner.
 _WIDEST_SLOPED_FORWARD = 512
 # Against saving the log-sum-exp, taking the softmax again wins on rows of up to 512 keys. At this
-# many it costs up to a tenth more if the output is needed too, and a quarter less if it is not.
+# many it costs up to an eighth more if the output is needed too, and a fifth less if it is not.
 _WIDEST_BACKWARD = 1024
 # Bounds the memory where XLA stores a fused kernel's logits, as for some sizes and versions.
 _CPU_FUSED_LOGITS = 2**22
