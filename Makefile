@@ -5,9 +5,10 @@ VENV ?= .venv
 # The environment has no CUDA run time, and JAX would report that the tests' plug-in fails to start.
 export JAX_PLATFORMS ?= cpu
 RUN = $(VENV)/bin/python
+INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate test test-models lint docs bench
+.PHONY: demo generate test test-kernels test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
@@ -15,8 +16,11 @@ demo: $(VENV)/has-base
 generate: $(VENV)/has-examples
 	$(RUN) examples/generate.py $(ARGS)
 
-test: $(VENV)/has-test $(VENV)/has-compilers
-	$(PYTEST) -m "not model" $(ARGS)
+test: $(VENV)/has-test
+	$(PYTEST) -m "not model" --ignore tests/kernels $(ARGS)
+
+test-kernels: $(VENV)/has-test $(VENV)/has-compilers
+	$(PYTEST) tests/kernels $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
 	$(RUN) -m pytest -m model tests/test_examples.py
@@ -32,21 +36,12 @@ docs: $(VENV)/has-docs
 bench: $(VENV)/has-bench
 	$(RUN) -m benchmarks --chart docs/speed.svg $(ARGS)
 
-$(VENV)/has-base: pyproject.toml
+$(VENV)/has-base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --editable .
-	touch $@
-
-# Compiling the GPU kernels needs these wheels, but no GPU. They exist for Linux only.
-$(VENV)/has-compilers: $(VENV)/has-test
-	if [ "$$(uname)" = Linux ] && $(RUN) -c "import sys; sys.exit(sys.version_info < (3, 12))"; then \
-	    version=$$($(RUN) -c "import jaxlib; print(jaxlib.__version__)") && \
-	    $(RUN) -m pip install --quiet jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
-	        nvidia-cuda-nvcc nvidia-cuda-nvdisasm; \
-	fi
+	$(INSTALL) --editable .
 	touch $@
 
 # One of the extras in pyproject.toml.
 $(VENV)/has-%: $(VENV)/has-base
-	$(RUN) -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

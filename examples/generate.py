@@ -22,7 +22,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from jax import Array
 from safetensors.numpy import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import jaxops
 
@@ -95,7 +95,7 @@ class Model(NamedTuple):
     network: Gpt2 | Llama
     weights: Weights
     layers: list[Weights]
-    tokenizer: CompiledTokenizer
+    tokenizer: Tokenizer
     context: int
     end_token: int | None
 
@@ -124,7 +124,7 @@ def load(name: str) -> Model:
         _network(config),
         weights,
         [layers[i] for i in sorted(layers)],
-        Tokenizer.from_file(str(folder / "tokenizer.json")).compile(),
+        Tokenizer.from_file(str(folder / "tokenizer.json")),
         config.get("n_positions") or config["max_position_embeddings"],
         config.get("eos_token_id"),
     )

@@ -29,14 +29,18 @@ DOCSTRINGS = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES)
+def parameter(value, name, code):
+    return pytest.param(value, id=name, marks=[pytest.mark.flax] if "from flax" in code else [])
+
+
+@pytest.mark.parametrize("page", [parameter(p, p, "".join(code)) for p, code in PAGES.items()])
 def test_page(page):
     namespace = {}
     for block in PAGES[page]:
         exec(compile(block, page, "exec"), namespace)
 
 
-@pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda test: test.name)
+@pytest.mark.parametrize("docstring", [parameter(t, t.name, t.docstring) for t in DOCSTRINGS])
 def test_docstring(docstring):
     assert doctest.DocTestRunner().run(docstring).failed == 0
 
