@@ -2,31 +2,53 @@
 
 from jaxops import array_api, enums, flax, ports
 from jaxops.core.device import interpret_kernels
-from jaxops.core.explain import explain
+from jaxops.core.explain import Choice, Explanation, explain
 from jaxops.core.preference import use_implementation
 from jaxops.enums import to_kernel_type
 from jaxops.lookup import get_kernel, list_kernels
-from jaxops.ops.attention import dot_product_attention
+from jaxops.ops.attention.canonical import AttentionResult
+from jaxops.ops.attention.dot_product import dot_product_attention
+from jaxops.ops.attention.multi_head import multi_head_attention
+from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
+from jaxops.ops.attention.ring import ring_attention
 from jaxops.ops.cache import update_cache
-from jaxops.ops.crf import crf_decode, crf_log_likelihood, crf_marginals
-from jaxops.ops.multi_head_attention import multi_head_attention
-from jaxops.ops.multi_head_attention_weights import MultiHeadAttnWeights
-from jaxops.ops.normalization import layer_norm, rms_norm
-from jaxops.ops.recurrent.layers import gru, lstm
+from jaxops.ops.crf import CRFDecodeResult, crf_decode, crf_log_likelihood, crf_marginals
+from jaxops.ops.linear import linear
+from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
+from jaxops.ops.recurrent.layers import GRUResult, LSTMResult, gru, lstm
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights
-from jaxops.ops.reductions.extremes import argmax, argmin, max, max_with_index, min, min_with_index
+from jaxops.ops.reductions.extremes import (
+    ValuesAndIndices,
+    argmax,
+    argmin,
+    max,
+    max_with_index,
+    min,
+    min_with_index,
+)
 from jaxops.ops.reductions.reduce_tensor import reduce_tensor
 from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
-from jaxops.ops.ring_attention import ring_attention
 from jaxops.ops.rope import rope
+from jaxops.ops.rope_frequencies import RopeFrequencies, rope_frequencies
 from jaxops.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops.ports.kaldi import plus_eq
 from jaxops.ports.mxnet import div_sqrt_dim
 
+__version__ = "0.2.0"
+
 __all__ = [
+    "AttentionResult",
+    "CRFDecodeResult",
+    "Choice",
+    "Explanation",
+    "GRUResult",
     "GRUWeights",
+    "LSTMResult",
     "LSTMWeights",
+    "LayerNormResult",
     "MultiHeadAttnWeights",
+    "RopeFrequencies",
+    "ValuesAndIndices",
     "argmax",
     "argmin",
     "array_api",
@@ -42,6 +64,7 @@ __all__ = [
     "gru",
     "interpret_kernels",
     "layer_norm",
+    "linear",
     "list_kernels",
     "log_softmax",
     "logsumexp",
@@ -59,6 +82,7 @@ __all__ = [
     "ring_attention",
     "rms_norm",
     "rope",
+    "rope_frequencies",
     "softmax",
     "std",
     "sum",

@@ -66,7 +66,8 @@ def _choice(probe: _Probe) -> tuple[str, str]:
 
 def info() -> int:
     """Prints the versions, the device, and the implementation that each kind of call gets."""
-    for package in ("jaxops", "jax", "jaxlib", "numpy"):
+    print("jaxops", jaxops.__version__)
+    for package in ("jax", "jaxlib", "numpy"):
         found = [d.version for d in importlib.metadata.distributions(name=package)]
         print(package, found[0] if found else "(not installed)")
     device = default_device()

@@ -2,18 +2,73 @@
 
 import difflib
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxops import ports
-from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation, check_implementation
 from jaxops.enums import KernelType
 from jaxops.enums.paddle import ACTIVATION_NAMES
+from jaxops.ops import cache, crf, linear, normalization, rope, softmax
+from jaxops.ops.attention import dot_product, multi_head, ring
+from jaxops.ops.recurrent import layers
+from jaxops.ops.reductions import extremes, reduce_tensor, statistics
+from jaxops.ports import kaldi, mxnet, paddle
 
-_PADDLE_ALIASES = {**ACTIVATION_NAMES, **{f"k{kind.name.lower()}": kind for kind in KernelType}}
+_OWN_OPS: tuple[Callable[..., Any], ...] = (
+    cache.update_cache,
+    crf.crf_decode,
+    crf.crf_log_likelihood,
+    crf.crf_marginals,
+    dot_product.dot_product_attention,
+    extremes.argmax,
+    extremes.argmin,
+    extremes.max,
+    extremes.max_with_index,
+    extremes.min,
+    extremes.min_with_index,
+    layers.gru,
+    layers.lstm,
+    linear.linear,
+    multi_head.multi_head_attention,
+    normalization.layer_norm,
+    normalization.rms_norm,
+    reduce_tensor.reduce_tensor,
+    ring.ring_attention,
+    rope.rope,
+    softmax.log_softmax,
+    softmax.logsumexp,
+    softmax.softmax,
+    statistics.mean,
+    statistics.prod,
+    statistics.std,
+    statistics.sum,
+    statistics.var,
+    statistics.vector_norm,
+)
+# A port's public names are its ops, in lower case, and its classes.
+_OPS: Mapping[str, Callable[..., Any]] = {op.__name__: op for op in _OWN_OPS} | {
+    name: getattr(port, name)
+    for port in (kaldi, mxnet, paddle)
+    for name in port.__all__
+    if name.islower()
+}
+# Upstream's other names, in lower case.
+_ALIASES: Mapping[str, str] = {
+    "cudnnmultiheadattnforward": "multi_head_attention",
+    "cudnnreducetensor": "reduce_tensor",
+    **{
+        prefix + name: name
+        for prefix in ("contrib.", "_contrib_", "npx.")
+        for name in mxnet.__all__
+    },
+    **{name: KernelType.string_for(kind) for name, kind in ACTIVATION_NAMES.items()},
+    **{f"k{kind.name.lower()}": KernelType.string_for(kind) for kind in KernelType},
+    "fusion_lstm": "lstm",
+    "fusion_gru": "gru",
+    "crf_decoding": "crf_decode",
+    "linear_chain_crf": "crf_log_likelihood",
+}
 
 
 def get_kernel(
@@ -22,8 +77,9 @@ def get_kernel(
     """Returns the public op called `name`.
 
     Args:
-        name: one of `list_kernels()` in any case, a `KernelType`, or one of Paddle's aliases, such
-            as "relu" for `vrelu`.
+        name: one of `list_kernels()` in any case, a `KernelType`, or a name that upstream uses,
+            such as "relu" or "cudnnReduceTensor". The op still takes its own arguments: Paddle's
+            "linear_chain_crf" finds `crf_log_likelihood`, whose result has the other sign.
         implementation: binds the op's argument of that name. An op without one is plain JAX, which
             serves as "xla" and "reference" alike, and refuses "pallas".
 
@@ -37,15 +93,15 @@ def get_kernel(
         [0.0, 2.0]
     """
     check_implementation(implementation)
-    kind = _PADDLE_ALIASES.get(name.lower()) if isinstance(name, str) else KernelType.parse(name)
-    key = str(name).lower() if kind is None else KernelType.string_for(kind)
-    if key not in _ops():
-        nearest = difflib.get_close_matches(key, _ops(), cutoff=0)
+    key = name.lower() if isinstance(name, str) else KernelType.string_for(KernelType.parse(name))
+    key = _ALIASES.get(key, key)
+    if key not in _OPS:
+        nearest = difflib.get_close_matches(key, _OPS, cutoff=0)
         raise ValueError(
             f"no kernel has the name {name!r}; the nearest are {', '.join(map(repr, nearest))}, "
             "and list_kernels() gives them all"
         )
-    op = _ops()[key]
+    op = _OPS[key]
     if implementation is not None and _has_implementations(op):
         return functools.partial(op, implementation=implementation)
     if implementation == "pallas":
@@ -60,17 +116,7 @@ def list_kernels() -> list[str]:
         >>> {"softmax", "lstm", "vrelu"} <= set(jaxops.list_kernels())
         True
     """
-    return sorted(_ops())
-
-
-@functools.cache
-def _ops() -> Mapping[str, Callable[..., Any]]:
-    """Collects the ops on first use, since the package imports this module."""
-    modules = [importlib.import_module("jaxops"), *(getattr(ports, n) for n in ports.__all__)]
-    public = {name: getattr(module, name) for module in modules for name in module.__all__}
-    # Every op, and nothing else, is wrapped by `accepts_foreign`, whose wrappers share their code.
-    wrapper = accepts_foreign(_ops).__code__
-    return {name: x for name, x in public.items() if getattr(x, "__code__", None) is wrapper}
+    return sorted(_OPS)
 
 
 def _has_implementations(op: Callable[..., Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,32 +17,38 @@ from pallas_kernels.skeleton.space import Shape, shape_refusal, type_refusal
 # Large slices are first scaled by this, so that neither x - mean overflows nor the reciprocal of
 # the deviation underflows.
 _HEADROOM = 2.0**-4
-_GRADIENTS = ("dx", "d_scale", "d_bias")
+_GRADIENTS = {"x": "dx", "scale": "d_scale", "bias": "d_bias"}
 
 
-def refusal(
-    x: Array, scale: Array | None, bias: Array | None, *, axes: Shape, **_: Any
-) -> str | None:
+class Call(NamedTuple):
+    """A call as jaxops names it. The operands are all of one rank."""
+
+    x: Array
+    axes: Shape
+    epsilon: float
+    centered: bool
+    capability: Capability
+    interpret: bool
+    wanted: frozenset[str] = frozenset()
+    scale: Array | None = None
+    bias: Array | None = None
+
+
+def refusal(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""
-    for name, operand in {"x": x, "scale": scale, "bias": bias}.items():
-        if operand is not None and (reason := type_refusal(name, operand.dtype)):
+    for name in _GRADIENTS:
+        if (operand := getattr(call, name)) is None:
+            continue
+        if reason := type_refusal(name, operand.dtype):
             return reason
-    return shape_refusal(x, axes)
+        if name != "x" and any(n != 1 for a, n in enumerate(operand.shape) if a not in call.axes):
+            return f"the kernels take one {name} for all slices"
+    return shape_refusal(call.x, call.axes)
 
 
-def forward(
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
-    *,
-    axes: Shape,
-    epsilon: float,
-    centered: bool,
-    capability: Capability,
-    interpret: bool,
-    **_: Any,
-) -> tuple[Array, ...]:
+def forward(call: Call) -> tuple[Array, ...]:
     """Returns (y, mean, variance) if `centered`, else (y,)."""
+    x, axes, epsilon, centered, capability, interpret, _, scale, bias = call
 
     def per_element(v: Values) -> Values:
         y = _scaled(v, _normalized(v, centered))
@@ -55,28 +61,16 @@ def forward(
     return outputs["y"], *(outputs[name].squeeze(axes) for name in statistics)
 
 
-def backward(
-    operands: Sequence[Any],
-    outputs: Sequence[Array],
-    cotangents: Sequence[Any],
-    *,
-    wanted: Sequence[bool],
-    axes: Shape,
-    epsilon: float,
-    centered: bool,
-    capability: Capability,
-    interpret: bool,
-    **_: Any,
-) -> tuple[Array | None, ...]:
+def backward(call: Call, _: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the gradients of x, scale and bias.
 
     The statistics are taken from x again. That costs no memory traffic, and the variance of the
     forward pass may have overflowed.
     """
-    x, scale, _bias = operands
+    x, axes, epsilon, centered, capability, interpret, wanted, scale, _bias = call
     dy, d_mean, d_variance = cotangents if centered else (*cotangents, None, None)
     share = 1 / math.prod(x.shape[a] for a in axes)
-    names = [name for name, flag in zip(_GRADIENTS, wanted, strict=True) if flag]
+    names = [name for operand, name in _GRADIENTS.items() if operand in wanted]
 
     def moments_of_dy(v: Values) -> State:
         dz = _scaled(v, v["dy"])
@@ -100,13 +94,13 @@ def backward(
         return dx.astype(x.dtype)
 
     stages = [
-        _statistics(epsilon, centered),
+        _statistics(epsilon, centered, backward=True),
         Stage(partwise([SUM] * (1 + centered)), moments_of_dy, averages),
     ]
     parameter_shape = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
     program = Program(
         f"{_name(centered)}_backward",
-        stages[: 2 if wanted[0] else int(wanted[1])],
+        stages[: 2 if "x" in wanted else int("scale" in wanted)],
         per_element=lambda v: {name: gradient(name, v) for name in names},
         summed_to={name: parameter_shape for name in names if name != "dx"},
     )
@@ -118,10 +112,12 @@ def backward(
         "d_variance": None if d_variance is None else jnp.expand_dims(d_variance, axes),
     }
     gradients = run(program, arrays, axes, capability, interpret)
-    return tuple(
-        gradients[name].reshape(operand.shape).astype(operand.dtype) if name in names else None
-        for name, operand in zip(_GRADIENTS, operands, strict=True)
-    )
+    return {name: _sum_like(gradients[_GRADIENTS[name]], getattr(call, name)) for name in wanted}
+
+
+def _sum_like(gradient: Array, operand: Array) -> Array:
+    shared = [a for a, n in enumerate(operand.shape) if n != gradient.shape[a]]
+    return gradient.sum(shared, keepdims=True).astype(operand.dtype)
 
 
 def _name(centered: bool) -> str:
@@ -129,12 +125,12 @@ def _name(centered: bool) -> str:
 
 
 def _aligned(parameter: Array | None, x: Array, axes: Shape) -> Array | None:
-    kept = [a for a in range(x.ndim) if a not in axes]
-    return None if parameter is None else jnp.expand_dims(parameter, kept)
+    shape = [n if a in axes else 1 for a, n in enumerate(x.shape)]
+    return None if parameter is None else jnp.broadcast_to(parameter, shape)
 
 
-def _statistics(epsilon: float, centered: bool) -> Stage:
-    floor = np.float32(math.sqrt(epsilon))
+def _statistics(epsilon: float, centered: bool, backward: bool = False) -> Stage:
+    floor = np.float32(min(math.sqrt(epsilon), float(np.finfo(np.float32).max) / 2))
 
     def finish(state: State) -> Values:
         deviation = state[-1]
@@ -143,6 +139,8 @@ def _statistics(epsilon: float, centered: bool) -> Stage:
         divisor = jnp.sqrt(jnp.square(deviation * inverse) + jnp.square(floor * inverse)) * unit
         headroom = jnp.where(divisor > 1, _HEADROOM, 1.0)
         results = {"headroom": headroom, "gain": 1 / (divisor * headroom)}
+        if backward and not floor:  # A slice that is then 0 / 0 has no gradient.
+            results["gain"] = jnp.where(divisor == 0, 0, results["gain"])
         if not centered:
             return results
         _, mean, correction, _ = state

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.gpus import Capability
 from pallas_kernels.skeleton import combiners
@@ -27,74 +27,91 @@ from pallas_kernels.skeleton.program import (
 from pallas_kernels.skeleton.schedule import run
 from pallas_kernels.skeleton.space import FLOATS, Shape, shape_refusal, type_refusal
 
-
-class _Reduction(NamedTuple):
-    """Applies `operator` to `term` of each element."""
-
-    operator: Operator
-    term: Callable[[Array], Array] = lambda x: x
+_OPERATORS = {"add": SUM, "multiply": PRODUCT, "max": MAX, "min": MIN}
 
 
-_ACCUMULATIONS = {
-    "sum": _Reduction(SUM),
-    "prod": _Reduction(PRODUCT),
-    "prod_no_zeros": _Reduction(PRODUCT, lambda x: jnp.where(x == 0, 1, x)),
-    "norm1": _Reduction(SUM, jnp.abs),
-}
-_EXTREMES = {"min": _Reduction(MIN), "max": _Reduction(MAX), "absmax": _Reduction(MAX, jnp.abs)}
-_TAKE_INTEGERS = ("sum", "prod", "prod_no_zeros", "min", "max")
+class Call(NamedTuple):
+    """A call as jaxops names it.
+
+    Of `reduction` the kernel reads `name`, `operator.name`, `lift`, `identity`, `order`, `picks`,
+    `centered` and `averaged`, as `jaxops.core.reductions` defines them.
+    """
+
+    x: Array
+    reduction: Any
+    axes: Shape
+    propagate_nan: bool
+    dtype: Any
+    capability: Capability
+    interpret: bool
+    partitioned: bool = False
+    where: Array | None = None
+    index_dtype: Any = None
+
+    @property
+    def operator(self) -> Operator:
+        return _OPERATORS[self.reduction.operator.name]
 
 
-def refusal(
-    x: Array, where: Array | None, *, combine: str, axes: Shape, dtype: Any, **_: Any
-) -> str | None:
+def refusal(call: Call) -> str | None:
     """Returns why the kernel cannot take this reduction, or None."""
-    if combine not in (*_ACCUMULATIONS, *_EXTREMES, "mean", "norm2"):
-        return f"there is no kernel for {combine!r}"
-    if combine.startswith("prod") and jax.__version_info__ < (0, 12):
+    x, reduction = call.x, call.reduction
+    if reduction.centered or reduction.order not in (None, 1, 2, math.inf):
+        return f"there is no kernel for {reduction.name!r}"
+    if call.operator is PRODUCT and jax.__version_info__ < (0, 12):
         return "Mosaic GPU multiplies across threads only from jax 0.12 on"
-    inputs = (*FLOATS, "int32") if combine in _TAKE_INTEGERS else FLOATS
+    takes_integers = reduction.order is None and not reduction.averaged
     return (
-        type_refusal("x", x.dtype, inputs)
-        or type_refusal("the result", dtype, ("int32",) if x.dtype == jnp.int32 else FLOATS)
-        or shape_refusal(x, axes, where)
+        type_refusal("x", x.dtype, (*FLOATS, "int32") if takes_integers else FLOATS)
+        or type_refusal("the result", call.dtype, ("int32",) if x.dtype == jnp.int32 else FLOATS)
+        or shape_refusal(x, call.axes, call.where)
     )
 
 
-def forward(
-    x: Array,
-    where: Array | None,
-    *,
-    combine: str,
-    axes: Shape,
-    with_index: bool,
-    propagate_nan: bool,
-    dtype: Any,
-    index_dtype: Any,
-    capability: Capability,
-    interpret: bool,
-    **_: Any,
-) -> tuple[Array, ...]:
+def drawback(call: Call) -> str | None:
+    """Returns why XLA should be the better choice, or None."""
+    spec = jax.typeof(call.x).sharding.spec
+    split = call.partitioned or any(spec[a] is not None for a in call.axes)
+    if split and call.index_dtype is None:
+        return "a reduced axis may be sharded, and a kernel would gather it"
+    return None
+
+
+def forward(call: Call) -> tuple[Array, ...]:
     """Returns (values,) or (values, indices), without the reduced axes."""
+    x, where, reduction, axes, dtype = call.x, call.where, call.reduction, call.axes, call.dtype
     wide = np.int32 if x.dtype == jnp.int32 else np.float32
-    if combine in _EXTREMES:
-        stage = _extreme(combine, with_index, propagate_nan, wide, dtype)
-    elif combine == "mean":
+    if reduction.picks:
+        stage = _extreme(call, wide)
+    elif reduction.averaged:
         stage = _mean(None if where is not None else math.prod(x.shape[a] for a in axes), dtype)
-    elif combine == "norm2":
+    elif reduction.order == 2:  # Its terms would leave the range, so norms are combined instead.
         stage = Stage(combiners.NORM, lambda v: (where_masked(v, v["x"], 0),), _values_in(dtype))
     else:
-        operator, term = _ACCUMULATIONS[combine]
         stage = Stage(
-            combiners.partwise([operator], wide),
-            lambda v: (where_masked(v, term(v["x"]), operator.identity(wide)),),
+            combiners.partwise([call.operator], wide),
+            lambda v: (where_masked(v, reduction.lift(v["x"]), reduction.identity(wide)),),
             _values_in(dtype),
         )
-    names = ("values", "indices") if with_index else ("values",)
-    program = Program(f"{combine}_with_index" if with_index else combine, [stage], names)
-    outputs = run(program, {"x": x, "where": where}, axes, capability, interpret)
-    types = zip(names, (dtype, index_dtype), strict=False)
-    return tuple(outputs[name].squeeze(axes).astype(to) for name, to in types)
+    names = ("values",) if call.index_dtype is None else ("values", "indices")
+    program = Program(reduction.name + "_with_index" * (len(names) > 1), [stage], names)
+    outputs = run(program, {"x": x, "where": where}, axes, call.capability, call.interpret)
+    types = zip(names, (dtype, call.index_dtype), strict=False)
+    results = tuple(outputs[name].squeeze(axes).astype(to) for name, to in types)
+    return _checked_product(call, results[0]) if call.operator is PRODUCT else results
+
+
+def _checked_product(call: Call, product: Array) -> tuple[Array]:
+    """Takes XLA's product where a thread's strided share may have left the range."""
+    if product.dtype == jnp.int32:
+        return (product,)
+    valid = jnp.isfinite(product) & (product != 0)
+
+    def by_formula() -> Array:
+        terms = call.reduction.lift(call.x.astype(jnp.float32))
+        return jnp.where(valid, product, terms.prod(call.axes, where=call.where).astype(call.dtype))
+
+    return (lax.cond(valid.all(), lambda: product, by_formula),)
 
 
 def _values_in(dtype: Any) -> Callable[[State], Values]:
@@ -115,13 +132,13 @@ def _mean(length: int | None, dtype: Any) -> Stage:
     return Stage(combiners.partwise([SUM] if length else [SUM, SUM]), lift, finish)
 
 
-def _extreme(combine: str, with_index: bool, propagate_nan: bool, wide: Any, dtype: Any) -> Stage:
-    operator, term = _EXTREMES[combine]
-    identity = wide(0) if combine == "absmax" else operator.identity(wide)
+def _extreme(call: Call, wide: Any) -> Stage:
+    operator, term, dtype = call.operator, call.reduction.lift, call.dtype
+    identity, with_index = call.reduction.identity(wide), call.index_dtype is not None
 
     def lift(v: Values) -> State:
         def or_else(part: Array, absent: Any) -> Array:
-            if not propagate_nan and wide is np.float32:
+            if not call.propagate_nan and wide is np.float32:
                 part = jnp.where(jnp.isnan(v["x"]), absent, part)
             return where_masked(v, part, absent)
 

@@ -1,7 +1,7 @@
 """Softmax, log-softmax and log-sum-exp over adjacent axes, forward and backward."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,22 +13,25 @@ from pallas_kernels.skeleton.schedule import run
 from pallas_kernels.skeleton.space import Shape, shape_refusal, type_refusal
 
 
-def refusal(x: Array, where: Array | None, *, axes: Shape, **_: Any) -> str | None:
+class Call(NamedTuple):
+    """A call as jaxops names it."""
+
+    x: Array
+    kind: str
+    axes: Shape
+    capability: Capability
+    interpret: bool
+    where: Array | None = None
+
+
+def refusal(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""
-    return type_refusal("x", x.dtype) or shape_refusal(x, axes, where)
+    return type_refusal("x", call.x.dtype) or shape_refusal(call.x, call.axes, call.where)
 
 
-def forward(
-    x: Array,
-    where: Array | None,
-    *,
-    kind: str,
-    axes: Shape,
-    capability: Capability,
-    interpret: bool,
-    **_: Any,
-) -> tuple[Array]:
+def forward(call: Call) -> tuple[Array]:
     """Returns the result of `kind`. A log-sum-exp drops the axes, and is float32."""
+    x, kind, axes, capability, interpret, where = call
 
     def per_element(v: Values) -> Values:
         if kind == "softmax":
@@ -45,19 +48,10 @@ def forward(
     return (run(program, operands, axes, capability, interpret)["y"],)
 
 
-def backward(
-    operands: Sequence[Any],
-    outputs: Sequence[Array],
-    cotangents: Sequence[Any],
-    *,
-    kind: str,
-    axes: Shape,
-    capability: Capability,
-    interpret: bool,
-    **_: Any,
-) -> tuple[Array, None]:
+def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the gradient of x. A cotangent has no effect where `where` is false."""
-    (x, where), (y,), (dy,) = operands, outputs, cotangents
+    x, kind, axes, capability, interpret, where = call
+    (y,), (dy,) = outputs, cotangents
     # Probabilities come from x again, unless the forward pass left them in full precision.
     saved = kind == "softmax" and y.dtype == jnp.float32
     probability = (lambda v: v["y"]) if saved else _probability
@@ -80,9 +74,8 @@ def backward(
     else:
         stages.append(Stage(partwise([SUM]), weighted, lambda state: {"dy_total": state[0]}))
     program = Program(f"{kind}_backward", stages, per_element=per_element)
-    return run(program, arrays | {"dy": dy, "where": where}, axes, capability, interpret)[
-        "dx"
-    ], None
+    operands = {**arrays, "dy": dy, "where": where}
+    return {"x": run(program, operands, axes, capability, interpret)["dx"]}
 
 
 def _logit(v: Values) -> Array:

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The largest error allowed, as a share of the expected result's largest finite magnitude.
+# The largest error allowed, as a share of the expected result's largest finite magnitude, or in
+# `assert_each_close` of each element's own.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
@@ -33,6 +34,25 @@ def assert_close(actual, expected, dtype=None):
         a, b = as_float64(a), as_float64(b)
         scale = np.abs(b[np.isfinite(b)]).max(initial=0) or 1
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+
+
+def assert_each_close(actual, expected, dtype=None):
+    """Is `assert_close` for results that span magnitudes, whose small ones it would not see.
+
+    Only below the type's smallest normal number is the tolerance absolute.
+    """
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(b)
+        info = jnp.finfo(dtype or a.dtype)
+        tolerance, tiny = TOLERANCE[info.dtype.name], float(info.tiny)
+        # float16 keeps its subnormals, and a CPU flushes those of the wider types.
+        floor = tiny * tolerance if info.dtype == np.float16 else tiny
+        np.testing.assert_allclose(as_float64(a), as_float64(b), rtol=tolerance, atol=floor)
+
+
+def temporaries(function, *arguments):
+    """Returns the bytes that the compiled function needs beside its arguments and results."""
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def _loss(f):

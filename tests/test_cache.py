@@ -80,3 +80,26 @@ def test_transformation(transformation, rng):
 def test_bad_input(shape, position, message):
     with pytest.raises(ValueError, match=message):
         jaxops.update_cache(jnp.zeros((2, 5, 4, 3)), jnp.zeros(shape), position)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "update", "expected"),
+    [
+        ("float8_e4m3fn", [500.0, -1e9, np.inf, np.nan, 1.5], [448, -448, 448, np.nan, 1.5]),
+        ("float8_e4m3fn", [500, -500], [448, -448]),
+        ("float8_e5m2", [1e6, -np.inf], [57344, -57344]),
+        ("float16", [1e5, -1e5, np.inf, np.nan], [65504, -65504, np.inf, np.nan]),
+        ("int8", [300, -300, 7], [127, -128, 7]),
+        ("uint8", [300, -1], [255, 0]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_write_saturates(dtype, update, expected):
+    written = jaxops.update_cache(jnp.zeros(len(update), dtype), jnp.array(update), 0, axis=0)
+    np.testing.assert_array_equal(np.asarray(written).astype(float), expected)
+
+
+def test_a_fraction_written_to_an_integer_cache_warns():
+    with pytest.warns(UserWarning, match="update is float32 and cache is int8"):
+        written = jaxops.update_cache(jnp.zeros(2, jnp.int8), jnp.array([0.9, 500]), 0, axis=0)
+    assert written.tolist() == [0, 127]

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", sorted(p.name for p in ROOT.glob("tests/devices/test_*.py")))
 def test_on_eight_devices(module):
     command = [sys.executable, "-m", "pytest", "-q", f"tests/devices/{module}"]

@@ -1,10 +1,14 @@
 """The choice of implementation, `explain`, and the autodiff mechanism."""
 
+import dataclasses
+import functools
+import inspect
 import os
 import subprocess
 import sys
 import types
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +17,15 @@ import pytest
 
 import jaxops
 from jaxops.core import device, dispatch
-from jaxops.core.sharding import Signature
 from jaxops.enums import DeviceType
+from tests.calls import CALLS, draw_call
 from tests.support import TRANSFORMATIONS, check_transformation
 
 X = jnp.ones((4, 2, 8))
+
+
+def takes_implementation(name):
+    return "implementation" in inspect.signature(jaxops.get_kernel(name)).parameters
 
 
 def chosen(function, *arguments):
@@ -43,9 +51,9 @@ def test_explain_lists_every_call_even_in_a_cached_jit():
 
 def test_use_implementation_is_part_of_the_cache_key():
     model = jax.jit(lambda x: jaxops.dot_product_attention(x, x, x))
-    assert "jaxops_kernel" in str(model.trace(X).jaxpr)
+    assert "jaxops_call" in str(model.trace(X).jaxpr)
     with jaxops.use_implementation("reference"):
-        assert "jaxops_kernel" not in str(model.trace(X).jaxpr)
+        assert "jaxops_call" not in str(model.trace(X).jaxpr)
         assert chosen(lambda x: jaxops.softmax(x, implementation="xla"), X) == ["xla"]
         with jaxops.use_implementation(None):
             assert chosen(model, X) == ["xla"]
@@ -101,34 +109,41 @@ def formula(x, w):
     return jnp.sin(x * w).cumsum(-1), jnp.argmax(x, -1)
 
 
-def toy_forward(x, w, **_):
+class ToyCall(NamedTuple):
+    x: jax.Array
+    w: jax.Array
+    wanted: frozenset
+
+
+def toy_forward(call):
+    x, w, _ = call
     # No transformation but `vmap` can see through a loop with no fixed count.
     return jax.lax.while_loop(
         lambda s: s[0], lambda _: (False, formula(x, w)), (True, formula(w * x * 0, w))
     )[1]
 
 
-def toy_backward(operands, outputs, cotangents, **_):
-    x, w = operands
+def toy_backward(call, outputs, cotangents):
+    x, w, _ = call
     inner = jnp.cos(x * w) * jax.lax.cumsum(cotangents[0], 1, reverse=True)
-    return inner * w, (inner * x).sum(0)
+    return {"x": inner * w, "w": (inner * x).sum(0)}
 
 
 TOY = dispatch.Op(
     reference=formula,
-    xla=dispatch.Kernel(toy_forward, toy_backward),
-    signature=lambda x, w: Signature((("row", None), (None,)), (("row", None), ("row",))),
+    xla=types.SimpleNamespace(Call=ToyCall, forward=toy_forward, backward=toy_backward),
+    layout=lambda: ({"x": ("row", None), "w": (None,)}, [("row", None), ("row",)]),
     pallas="toy_kernels",
 )
 
 
 def toy(x, w, implementation=None):
-    return dispatch.run(TOY, "toy", (x, w), implementation)
+    return dispatch.run(TOY, "toy", {"x": x, "w": w}, implementation)
 
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
-def test_an_opaque_kernel_takes_every_transformation(transformation, rng):
+def test_an_opaque_lowering_takes_every_transformation(transformation, rng):
     check_transformation(transformation, toy, formula, rng.normal(size=(4, 3)), rng.normal(size=3))
 
 
@@ -138,6 +153,7 @@ def test_reverse_mode_runs_the_backward_pass(transformation):
     assert "toy_backward" in text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("scanned", [False, True])
 def test_third_order_and_reverse_over_forward(scanned, rng):
@@ -160,9 +176,10 @@ def test_third_order_and_reverse_over_forward(scanned, rng):
 def toy_gpu(monkeypatch):
     """Stands in for a GPU whose kernel adds a tangent, by which the program shows it."""
     kernels = types.SimpleNamespace(
-        forward=lambda x, w, **_: formula(jnp.tan(x), w),
+        Call=ToyCall,
+        forward=lambda call: formula(jnp.tan(call.x), call.w),
         backward=toy_backward,
-        refusal=lambda x, w, *, wanted, **_: "no gradient for w" if wanted[1] else None,
+        refusal=lambda call: "no gradient for w" if "w" in call.wanted else None,
     )
     monkeypatch.setitem(sys.modules, "toy_kernels", kernels)
     pretend(monkeypatch, "9.0")
@@ -172,7 +189,7 @@ def toy_gpu(monkeypatch):
 
 @pytest.mark.usefixtures("toy_gpu")
 def test_a_call_traced_for_a_gpu_still_runs_on_the_cpu(monkeypatch):
-    monkeypatch.setattr("jaxops.core.kernel_call.default_device", device.default_device)
+    monkeypatch.setattr("jaxops.core.opaque.default_device", device.default_device)
     traced = jax.jit(toy).trace(X[0], X[0, 0])
     assert "stablehlo.tan " in traced.lower(lowering_platforms=("cuda",)).as_text()
     np.testing.assert_array_equal(
@@ -190,3 +207,57 @@ def test_a_refused_gradient_goes_to_xla_unless_pallas_was_named():
     assert backward[:3] == ("toy_backward", "xla", {"pallas": "no gradient for w"})
     with pytest.raises(ValueError, match="no gradient for w"):
         jaxops.explain(gradient("pallas"), X[0, 0])
+
+
+@pytest.mark.usefixtures("toy_gpu")
+def test_an_implementation_refuses_an_option_that_it_does_not_know():
+    op = dataclasses.replace(TOY, reference=lambda x, w, shift=0: formula(x + shift, w))
+
+    def run(implementation=None, op=op, **options):
+        return dispatch.run(op, "toy", {"x": X[0], "w": X[0, 0]}, implementation, **options)
+
+    (choice,) = jaxops.explain(run, shift=1)
+    assert choice.implementation == "reference"
+    assert choice.passed_over == dict.fromkeys(
+        ["pallas", "xla"], "it does not know the option 'shift'"
+    )
+    np.testing.assert_array_equal(run(shift=1)[0], formula(X[0] + 1, X[0, 0])[0])
+    for name in ("pallas", "xla"):
+        with pytest.raises(ValueError, match="does not know the option 'shift'"):
+            run(name, shift=1)
+    with pytest.raises(ValueError, match="no implementation can take"):
+        run(op=TOY, shift=1)
+    hinted = dataclasses.replace(TOY, hints=frozenset({"shift"}))
+    assert chosen(lambda: (run(shift=None), run(op=hinted, shift=1))) == ["pallas"] * 2
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "expected"),
+    [
+        (jaxops.argmax, "64, 512", "xla"),
+        (jaxops.argmax, "4, 4", "reference"),
+        (jaxops.argmax, "b, 512", "reference"),
+        (jaxops.sum, "64, 512", "reference"),
+        (lambda x, **_: jaxops.dot_product_attention(x, x, x), "b, 8, 1, 4", "xla"),
+        (lambda x, **_: jaxops.dot_product_attention(x, x, x), "t, 1, 4", "reference"),
+        (lambda x, **_: jaxops.dot_product_attention(x, x, x), "0, 1, 4", "reference"),
+    ],
+)
+def test_explain_names_what_runs(op, shape, expected):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
+    for implementation in (None, "xla"):
+        function = functools.partial(op, implementation=implementation)
+        assert chosen(function, x) == [expected]
+        assert ("jaxops_call" in str(jax.make_jaxpr(function)(x))) == (expected == "xla")
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if takes_implementation(name)])
+def test_every_op_with_several_forms_goes_through_dispatch(name, rng):
+    op, args, kwargs = draw_call(name, rng)
+
+    def call(implementation):
+        return lambda: op(*args, **kwargs, implementation=implementation)
+
+    assert chosen(call("reference")) == ["reference"]
+    with pytest.raises(ValueError, match="implementation='pallas' cannot take"):
+        call("pallas")()

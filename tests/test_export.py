@@ -1,11 +1,13 @@
 """Exported programs serialize, and give what the function gives."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
-from tests.support import assert_close
+from jaxops.ports import mxnet, paddle
+from tests.support import assert_close, quick_jit
 
 
 def attention(x):
@@ -27,3 +29,75 @@ def test_round_trip(function, batch, rng):
     exported = jax.export.export(jax.jit(function), platforms=["cpu", "cuda"])(shape)
     restored = jax.export.deserialize(exported.serialize())
     assert_close(restored.call(x), jax.jit(function)(x))
+
+
+def layer(kind, *sizes):
+    with jax.ensure_compile_time_eval():
+        return getattr(jaxops, kind).init(jax.random.key(0), *sizes)
+
+
+def recurrent(x):
+    lengths = (3 * x[:, 0, 0]).astype(int)
+    hidden = jaxops.lstm(x, layer("LSTMWeights", 4, 4), lengths=lengths).hidden
+    return jaxops.gru(hidden, layer("GRUWeights", 4, 3), reverse=True)
+
+
+def crf(x):
+    transitions = np.float32(np.arange(16).reshape(4, 4) % 3)
+    tags, score = jaxops.crf_decode(x, transitions, lengths=2)
+    return (
+        score,
+        jaxops.crf_log_likelihood(x, 0, transitions),
+        jaxops.crf_marginals(x, transitions),
+        tags,
+    )
+
+
+def decoder(x):
+    heads = jaxops.rope(
+        jaxops.linear(x, np.eye(4, dtype=np.float32))[:, :, None], jnp.arange(x.shape[1])
+    )
+    heads = jaxops.update_cache(heads, heads[:, :1] * 2, 1)
+    out = jaxops.dot_product_attention(
+        heads, heads, heads, is_causal=True, sinks=np.ones(1), segment_ids=x[..., 0] > 0
+    )
+    weights = layer("MultiHeadAttnWeights", 4, 2)
+    return jaxops.multi_head_attention(weights, out[:, :, 0], x, x, query_seq_lengths=2)
+
+
+def mapped(x):
+    attend = lambda x: jaxops.dot_product_attention(x, x, x)  # noqa: E731
+    return jax.vmap(lambda x: jaxops.softmax(jaxops.layer_norm(attend(x[:, None]))))(x)
+
+
+def ports(x):
+    window, heads = {"w": 2, "symmetric": True}, x[:, :, None]
+    score = mxnet.sldwin_atten_score(heads, heads, [2], **window)
+    score *= mxnet.sldwin_atten_mask_like(score, [2], 3, **window)
+    qk = mxnet.interleaved_matmul_encdec_qk(x[..., :2], x, heads=1)
+    return (
+        mxnet.sldwin_atten_context(score, heads, [2], **window),
+        mxnet.interleaved_matmul_encdec_valatt(x, qk, heads=1),
+        paddle.crfdecoding(x, np.ones((6, 4), np.float32)),
+        paddle.lstmctht(paddle.vadd(x, x), x[..., :1]),
+        jaxops.plus_eq(x[:1], jaxops.div_sqrt_dim(x)),
+    )
+
+
+def over_time(x):
+    ops = (jaxops.max_with_index, jaxops.var, jaxops.vector_norm, jaxops.logsumexp)
+    return [op(x, axis=(0, 1)) for op in ops], jaxops.layer_norm(x, axis=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["b, 6, 4", "b, t, 4"])
+@pytest.mark.parametrize("function", [recurrent, crf, decoder, mapped, ports, over_time])
+def test_a_symbolic_batch_or_length_with_its_gradient(function, shape, rng):
+    def with_gradient(x):
+        results, pull = jax.vjp(lambda x: jax.tree.leaves(function(x))[0], x)
+        return function(x), pull(jnp.cos(results))
+
+    x = rng.normal(size=(3, 6, 4)).astype(np.float32)
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype)
+    exported = jax.export.export(jax.jit(with_gradient))(symbolic)
+    assert_close(quick_jit(exported.call)(x), quick_jit(with_gradient)(x))

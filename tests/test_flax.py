@@ -1,15 +1,17 @@
 """`attention_fn` inside real Flax modules, against the same modules with Flax's own."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 
 import jaxops
-from jaxops.flax import attention_fn
+from jaxops.flax import attention_fn, make_attention_fn
 from tests.support import assert_close
 
 X = np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32)
@@ -104,3 +106,114 @@ def test_dtype_and_our_own_options():
 def test_a_custom_einsum_is_refused():
     with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
         attention_fn(X, X, X, qk_attn_weights_einsum=jnp.einsum)
+
+
+def by_nnx(fn, **call):
+    layer = nnx_layer(decode=True, attention_fn=fn)
+    layer.init_cache(X.shape)
+    return jnp.concatenate([layer(X[:, t : t + 1], **call) for t in range(6)], 1)
+
+
+def by_linen(fn, weights):
+    layer, steps = linen.MultiHeadDotProductAttention(2, decode=True, attention_fn=fn), []
+    variables = layer.clone(attention_fn=attention_fn).init(jax.random.key(0), X) | weights
+    for t in range(6):
+        out, cache = layer.apply(variables, X[:, t : t + 1], mutable="cache")
+        variables, steps = variables | cache, [*steps, out]
+    return jnp.concatenate(steps, 1)
+
+
+def test_bound_options_join_those_of_flax(rng):
+    own, passed = (rng.random((2, 2, 1, 6, 6)) < 0.7) | np.eye(6, dtype=bool)
+    biases = rng.normal(size=(2, 2, 6, 6)).astype(np.float32)
+    bound = make_attention_fn(is_causal=True, mask=own, bias=biases[0])
+    theirs = functools.partial(nnx.dot_product_attention, bias=biases.sum(0)[None])
+    actual = nnx_layer(attention_fn=functools.partial(bound, bias=biases[1]))(X, mask=passed)
+    assert_close(actual, nnx_layer(attention_fn=theirs)(X, mask=own * passed * MASK))
+    assert_close(
+        nnx_layer(attention_fn=make_attention_fn())(X, is_causal=True), nnx_layer()(X, mask=MASK)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"local_window_size": (2, 0), "query_offset": "from_mask"}],
+    ids=["causal", "window"],
+)
+def test_decoding_with_bound_options_equals_the_full_pass(options):
+    mask = np.triu(MASK, -2) if "local_window_size" in options else MASK
+    bound, theirs = make_attention_fn(**options), linen.MultiHeadDotProductAttention(2)
+    assert_close([by_nnx(bound), nnx_layer(attention_fn=bound)(X)], [nnx_layer()(X, mask=mask)] * 2)
+    weights = theirs.init(jax.random.key(0), X)
+    for fn in (bound, functools.partial(attention_fn, **options)):
+        assert_close(by_linen(fn, weights), theirs.apply(weights, X, mask=mask))
+
+
+@pytest.mark.parametrize(
+    "bind", [make_attention_fn, functools.partial(functools.partial, attention_fn)]
+)
+def test_a_window_with_no_position_is_refused_when_decoding(bind):
+    with pytest.raises(ValueError, match="query_offset='from_mask'"):
+        by_nnx(bind(local_window_size=(2, 0)))
+
+
+@pytest.mark.parametrize("name", ["dropout_rate", "heads_first", "return_residual", "causal"])
+def test_what_cannot_be_bound(name):
+    with pytest.raises(TypeError, match=f"cannot bind '{name}'"):
+        make_attention_fn(**{name: True})
+
+
+@pytest.mark.parametrize(
+    ("precision", "shown"),
+    [
+        ("float32", "HIGHEST"),
+        ("fastest", "DEFAULT"),
+        (["bfloat16", "tensorfloat32"], "HIGH"),
+        ((None, jax.lax.Precision.HIGHEST), "HIGHEST"),
+        ("F32_F32_F32", "lhs_precision_type = f32"),
+        (jax.lax.DotAlgorithmPreset.DEFAULT, "DEFAULT"),
+        (jax.lax.DotAlgorithmPreset.BF16_BF16_F32, "lhs_precision_type = bf16"),
+        (
+            jax.lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32),
+            "lhs_precision_type = bf16",
+        ),
+    ],
+)
+def test_every_kind_of_precision(precision, shown):
+    traced = jax.jit(functools.partial(attention_fn, precision=precision)).trace(X, X, X)
+    assert shown in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_promote_dtype_and_input_positions():
+    def halve(arrays, dtype):
+        return [x.astype(jnp.float16) for x in arrays]
+
+    actual = attention_fn(X, X, X, promote_dtype=halve, input_positions=jnp.arange(2))
+    assert actual.dtype == jnp.float16
+    assert_close(actual, nnx.dot_product_attention(X, X, X))
+
+
+def test_weights_are_saved_with_their_convention():
+    key, ones = jax.random.key(0), np.ones((2, 6), np.float32)
+    templates = [
+        c.init(key, 2, 2)
+        for c in (jaxops.LSTMWeights, jaxops.GRUWeights, jaxops.MultiHeadAttnWeights)
+    ]
+    saved = jax.tree.map(jnp.sin, templates)
+    saved[1] = jaxops.GRUWeights.from_paddle(ones, ones, None, act_cand="relu")
+    restored = serialization.from_bytes({"w": templates}, serialization.to_bytes({"w": saved}))["w"]
+    assert jax.tree.structure(restored) == jax.tree.structure(saved)
+    jax.tree.map(np.testing.assert_array_equal, restored, saved)
+    with pytest.raises(ValueError, match="restore it into its own class"):
+        serialization.from_bytes(templates[0], serialization.to_bytes(saved[1]))
+
+
+def test_weights_made_before_flax_is_imported_are_saved_too():
+    code = """
+import jaxops, numpy
+weights = jaxops.LSTMWeights(numpy.ones((1, 4)), numpy.ones((1, 4)))
+from flax import serialization
+print(*serialization.msgpack_restore(serialization.to_bytes(weights)))
+"""
+    fields = b"weight_x weight_h bias peephole act_gate act_cand act_cell"
+    assert set(subprocess.check_output([sys.executable, "-c", code]).split()) == set(fields.split())

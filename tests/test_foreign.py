@@ -4,7 +4,6 @@ import functools
 import inspect
 import subprocess
 import sys
-import types
 
 import jax
 import jax.numpy as jnp
@@ -13,59 +12,8 @@ import pytest
 
 import jaxops
 from jaxops.ports import kaldi, mxnet, paddle
+from tests.calls import CALLS, draw_call
 from tests.support import assert_close
-
-LENGTHS = np.array([3, 2])
-PATTERNS = {
-    "plus_eq_strided": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
-    "plus_eq_ref": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
-    "stvector_plus_eq_stvector": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
-    "stvector_plus_eq_scalar": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (1,), (0,))),
-    "scalar_plus_eq_scalar": (kaldi.Pattern(0, (1,), (0,)), kaldi.Pattern(1, (1,), (0,))),
-}
-ONE_ARRAY = (
-    "sum prod min max mean var std argmin argmax vector_norm max_with_index min_with_index "
-    "logsumexp softmax log_softmax vrelu videntity vexp vsigmoid vtanh div_sqrt_dim"
-)
-WINDOW = {"w": 1, "symmetric": True}
-
-
-def weights(kind, *sizes):
-    return lambda: getattr(jaxops, kind).init(jax.random.key(0), *sizes, dtype=jnp.float32)
-
-
-# Each op's arguments and keywords. A list is the shape of random data, and a function is called.
-CALLS = {
-    **dict.fromkeys(ONE_ARRAY.split(), ([[2, 3]], {})),
-    **dict.fromkeys(["vmul", "vadd", "vaddrelu", "vsub", "plus_eq"], ([[2, 3], [2, 3]], {})),
-    **dict.fromkeys(["vscal", "vaddbias"], ([0.1, [2, 3]], {})),
-    **dict.fromkeys(["layer_norm", "layernorm"], ([[2, 3], [3], [3]], {})),
-    **{name: ([[4], *patterns], {}) for name, patterns in PATTERNS.items()},
-    "rms_norm": ([[2, 3], [3]], {}),
-    "reduce_tensor": ([[2, 3], "amax"], {"axis": 0, "indices": 1, "beta": 0.1, "previous": [3]}),
-    "dot_product_attention": ([[2, 3, 1, 4]] * 3, {"key_value_seq_lengths": LENGTHS}),
-    "multi_head_attention": ([weights("MultiHeadAttnWeights", 4, 2), *[[2, 3, 4]] * 3], {}),
-    "update_cache": ([[2, 5, 1, 2], [2, 1, 1, 2], LENGTHS], {}),
-    "rope": ([[2, 1, 4], LENGTHS], {}),
-    "lstm": ([[2, 3, 4], weights("LSTMWeights", 4, 2)], {"lengths": LENGTHS}),
-    "gru": ([[2, 3, 4], weights("GRUWeights", 4, 2)], {"lengths": LENGTHS}),
-    "crf_decode": ([[2, 3, 4], [4, 4]], {"lengths": LENGTHS}),
-    "crf_log_likelihood": ([[2, 4], LENGTHS, [4, 4]], {}),
-    "crf_marginals": ([[2, 4], [4, 4]], {"mask": LENGTHS > 2}),
-    "lstmctht": ([[8], [2]], {"peephole": [6]}),
-    "lstmc1h1": ([[8]], {}),
-    "gruh1": ([[6]], {}),
-    "gruhtpart1": ([[6], [2]], {}),
-    "gruhtpart2": ([[6], [2]], {}),
-    "crfdecoding": ([[3, 2], [4, 2]], {}),
-    "interleaved_matmul_selfatt_qk": ([[3, 1, 6]], {"heads": 1}),
-    "interleaved_matmul_selfatt_valatt": ([[3, 1, 6], [1, 3, 3]], {"heads": 1}),
-    "interleaved_matmul_encdec_qk": ([[2, 1, 2], [3, 1, 4]], {"heads": 1}),
-    "interleaved_matmul_encdec_valatt": ([[3, 1, 4], [1, 2, 3]], {"heads": 1}),
-    "sldwin_atten_score": ([[2, 3, 1, 2], [2, 3, 1, 2], np.array([1])], WINDOW),
-    "sldwin_atten_context": ([[2, 3, 1, 3], [2, 3, 1, 2], np.array([1])], WINDOW),
-    "sldwin_atten_mask_like": ([[2, 3, 1, 3], np.array([1]), LENGTHS], WINDOW),
-}
 
 
 @pytest.fixture(params=["array_api_strict", pytest.param("torch", marks=pytest.mark.torch)])
@@ -96,13 +44,7 @@ def test_the_table_has_every_op():
     + [(name, "float32") for name in ("dot_product_attention", "gru", "reduce_tensor", "vscal")],
 )
 def test_every_op_returns_the_callers_type_and_width(rng, xp, name, dtype):
-    def build(argument):
-        if isinstance(argument, list):
-            return rng.standard_normal(argument).astype(dtype)
-        return argument() if isinstance(argument, types.FunctionType) else argument
-
-    op, (args, kwargs) = jaxops.get_kernel(name), CALLS[name]
-    args, kwargs = [*map(build, args)], {key: build(value) for key, value in kwargs.items()}
+    op, args, kwargs = draw_call(name, rng, dtype)
     foreign = jax.tree.map(
         lambda x: xp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs)
     )
@@ -187,3 +129,31 @@ def test_what_only_pytorch_has():
 def test_neither_library_is_imported():
     code = "import sys, jaxops; assert not {'torch', 'array_api_strict'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_object_with_nothing_but_dlpack_gives_a_jax_array():
+    class Bare:
+        def __dlpack__(self, **keywords):
+            return np.arange(3.0).__dlpack__(**keywords)
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    total = jaxops.sum(Bare(), dtype=jnp.float32)
+    assert isinstance(total, jax.Array)
+    assert (total.dtype, total) == (jnp.float32, 3)
+    assert_close(jaxops.rms_norm(jnp.ones(3), Bare(), epsilon=0), np.arange(3.0))
+
+
+@pytest.mark.torch
+def test_ordinary_pytorch_use():
+    torch = pytest.importorskip("torch")
+    module, x = torch.nn.LayerNorm(3), torch.randn(2, 4, 3)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            torch.testing.assert_close(jaxops.layer_norm(x, module.weight, module.bias), module(x))
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, [4, 2], batch_first=True)
+    with pytest.raises(TypeError, match=r"PackedSequence.*pad_packed_sequence"):
+        jaxops.lstm(packed, jaxops.LSTMWeights.init(jax.random.key(0), 3, 2))
+    with pytest.raises(TypeError, match="pass a dense one"):
+        jaxops.sum(x.to_sparse())

@@ -1,4 +1,6 @@
 import inspect
+import re
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -12,6 +14,7 @@ NOT_OPS = {
     "get_kernel",
     "interpret_kernels",
     "list_kernels",
+    "rope_frequencies",
     "to_kernel_type",
     "use_implementation",
 }
@@ -62,3 +65,16 @@ def test_an_op_with_one_implementation():
         jaxops.get_kernel("vmul", implementation="pallas")
     with pytest.raises(ValueError, match="implementation must be one of"):
         jaxops.get_kernel("softmax", implementation="mkl")
+
+
+def test_every_upstream_name_in_the_manual_is_found():
+    page = (Path(__file__).parents[1] / "docs/porting.md").read_text()
+    pairs = re.findall(r"^`(cudnn\w+)` is `jaxops\.(\w+)\(", page, re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`[\w.]+`(?:, `\w+`)?) \| `-?(?:jaxops|mxnet|kaldi)\.(\w+)\(", page, re.MULTILINE
+    )
+    pairs += [(name.strip("`"), op) for names, op in rows for name in names.split(", ")]
+    assert len(pairs) >= 17
+    for upstream, ours in pairs:
+        if upstream != "Pattern":
+            assert jaxops.get_kernel(upstream) is jaxops.get_kernel(ours)

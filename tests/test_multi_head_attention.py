@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,11 @@ def test_golden(case, x64):
     names = [name[2:] for name in case if name.startswith("d_") and name != "d_out"]
 
     def attend(arrays):
-        state = {name.replace("out_proj_", "out_proj."): x for name, x in arrays.items()}
+        state = {
+            name.replace("out_proj_", "out_proj."): x
+            for name, x in arrays.items()
+            if "proj" in name
+        }
         return multi_head_attention(
             MultiHeadAttnWeights.from_torch(state, case["heads"]),
             *(arrays[name] for name in ("query", "key", "value")),
@@ -225,3 +230,17 @@ def test_a_live_torch_module():
     x = torch.randn(2, 5, 6, dtype=torch.float64)
     out = jaxops.multi_head_attention(weights, x, x, x)
     torch.testing.assert_close(out, module(x, x, x)[0], rtol=0, atol=1e-12)
+
+
+def test_a_weight_that_would_be_dropped_is_named():
+    state = {"in_proj_weight": np.ones((12, 4)), "out_proj.weight": np.ones((4, 4))}
+    with pytest.warns(UserWarning, match=r"in_proj\.bias would not be loaded"):
+        MultiHeadAttnWeights.from_torch(state | {"in_proj.bias": np.ones(12)}, 2)
+
+
+def test_a_pickle_of_version_0_1_opens():
+    stored = (
+        b"cjaxops.ops.multi_head_attention_weights\nMultiHeadAttnWeights\n)\x81"
+        b"}X\t\x00\x00\x00num_headsK\x02sb."
+    )
+    assert pickle.loads(stored) == MultiHeadAttnWeights(2)

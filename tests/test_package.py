@@ -76,7 +76,7 @@ def describe(name, thing):
             fields = (
                 {f.name for f in dataclasses.fields(thing)}
                 if dataclasses.is_dataclass(thing)
-                else ()
+                else getattr(thing, "_fields", ())
             )
             for member in sorted(set(vars(thing)) - set(fields)):
                 if not member.startswith("_"):
@@ -100,6 +100,7 @@ def test_info(capsys):
     assert "not an NVIDIA GPU" in text
 
 
+@pytest.mark.slow
 def test_check_passes(capsys):
     assert command_line.main(["check"]) == 0
     assert capsys.readouterr().out.count(" ok") == len(list(command_line._probes()))

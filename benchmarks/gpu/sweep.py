@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +25,8 @@ _MMA = {
     "dkv": [Tiles(64, 32, 1), Tiles(64, 32, 3)],
     "decode": [Tiles(64, 64, 1), Tiles(64, 64, 3), Tiles(64, 128, 1)],
 }
-# Each backward kernel, by the flags of the operands whose gradients it computes.
-_WANTED = {"dq": (True,) + (False,) * 8, "dkv": (False, True, True) + (False,) * 6}
+# Each backward kernel, by the operands whose gradients it computes.
+_WANTED = {"dq": frozenset({"query"}), "dkv": frozenset({"key", "value"})}
 KINDS: tuple[Pass, ...] = ("forward", "dq", "dkv", "decode")
 
 
@@ -42,16 +41,25 @@ def one_kernel(kind: Pass, gpu: Gpu, tiles: Tiles | None, *arrays: Array) -> lis
     """Runs full attention on query, key and value; backward also takes out, lse and d_out."""
     query, key, value, *rest = arrays
     start = jnp.zeros((1, query.shape[1]), jnp.int32)
-    operands = (query, key, value, start, start + key.shape[1], None, None, None, None)
-    options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5, "soft_cap": None, "tiles": tiles}
-    options |= {"heads_first": False, "padded": False, **gpu._asdict()}
-    if kind not in _WANTED:
-        return list(attention.forward(*operands, **options))
-    *outputs, d_out = rest
-    gradients = attention.backward(
-        operands, outputs, (d_out, None), wanted=_WANTED[kind], **options
+    call = attention.Call(
+        query,
+        key,
+        value,
+        key_start=start,
+        key_end=start + key.shape[1],
+        scale=query.shape[-1] ** -0.5,
+        heads_first=False,
+        unrounded=False,
+        padded=False,
+        tiles=tiles,
+        **gpu._asdict(),
     )
-    return [x for x in gradients if x is not None]
+    if kind not in _WANTED:
+        return list(attention.forward(call))
+    *outputs, d_out = rest
+    return list(
+        attention.backward(call._replace(wanted=_WANTED[kind]), outputs, (d_out, None)).values()
+    )
 
 
 def run(tiny: bool) -> None:

@@ -1,8 +1,10 @@
 """Reads and checks the kinds of argument that many ops share."""
 
+import math
 import operator
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,38 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops.core.casts import saturate
+from jaxops.enums._base import UpstreamEnum
+
+E = TypeVar("E", bound=UpstreamEnum)
+
 
 def as_array(x: Any, name: str) -> Array:
     """Reads `x` as `jax.numpy` does."""
     if isinstance(x, jax.Array):
+        _refuse_key(x, name)
         return x
     try:
         return jnp.asarray(x)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}") from error
+    except OverflowError as error:
+        raise ValueError(
+            f"{name} holds an integer too large for JAX's default type; pass it as a float"
+        ) from error
+
+
+def _refuse_key(x: Any, name: str) -> None:
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} cannot be a PRNG key; check the order of the arguments")
+
+
+def as_real(x: Any, name: str) -> Array:
+    """Reads an array of real numbers of any type."""
+    x = as_array(x, name)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, got {x.dtype}; pass {name}.real")
+    return x
 
 
 def as_floating(x: Any, name: str) -> Array:
@@ -40,6 +65,32 @@ def as_mask(x: Any, name: str) -> Array:
     return x
 
 
+def as_exact(x: Any, name: str) -> Any:
+    """Reads numbers at full width: into NumPy if they are concrete, and else as a JAX array."""
+    # An array that spans several hosts cannot be read on one.
+    if not is_concrete(x) or not getattr(x, "is_fully_addressable", True):
+        return as_array(x, name)
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(
+            f"{name} must be an array of numbers of at most 64 bits, got {type(x).__name__}"
+        )
+    return array
+
+
+def as_integers(x: Any, name: str) -> Any:
+    """Is `as_exact` for integers of any type."""
+    x = as_exact(x, name)
+    if isinstance(x, np.ndarray) and x.size == 0:  # An empty list reads as floating point.
+        return np.zeros(x.shape, np.int32)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {x.dtype}; cast it with astype(jnp.int32)")
+    return x
+
+
 def as_positions(x: Any, name: str, *, low: int | None = None, high: int | None = None) -> Any:
     """Reads integers of any type, such as lengths. Concrete ones must lie in [low, high].
 
@@ -47,31 +98,30 @@ def as_positions(x: Any, name: str, *, low: int | None = None, high: int | None 
         A tracer as it is, else a NumPy array, whose values `is_concrete` lets the caller read.
         Pass either through `clamp_positions` before any arithmetic.
     """
-    # An array that spans several hosts cannot be read on one.
-    if not is_concrete(x) or not getattr(x, "is_fully_addressable", True):
-        x = as_array(x, name)
-    else:
-        x = np.asarray(x)
-        x = x.astype(np.int32) if x.size == 0 else x  # An empty list reads as floating point.
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, got {x.dtype}; cast it with astype(jnp.int32)")
+    x = as_integers(x, name)
     if not isinstance(x, np.ndarray):
         return x
+    high = high if isinstance(high, int) else None  # A symbolic bound cannot be checked.
     if x.size and ((low is not None and x.min() < low) or (high is not None and x.max() > high)):
         bounds = f"at least {low}" if high is None else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, got values from {x.min()} to {x.max()}")
     # Without 64-bit mode JAX would wrap larger values round.
-    return np.asarray(_clamp(np, x, -(2**31), 2**31 - 1), np.int32)
+    return np.asarray(saturate(x, np.int32))
 
 
 def clamp_positions(x: Array, low: int, high: int) -> Array:
     """Clamps integers of any type to [low, high] as int32, with no wrapping on the way."""
-    return jnp.clip(_clamp(jnp, x, low, high).astype(jnp.int32), low, high)
+    return jnp.clip(saturate(x, np.int32), low, high).astype(jnp.int32)
 
 
-def _clamp(xp: Any, x: Any, low: int, high: int) -> Any:
-    limits = xp.iinfo(x.dtype)
-    return xp.clip(x, *(x.dtype.type(min(max(b, limits.min), limits.max)) for b in (low, high)))
+def shift_positions(x: Any, by: int, limit: int) -> Any:
+    """Returns `x + by` clamped to [-limit, limit] as int32, however large the two terms are."""
+    info = jnp.iinfo(x.dtype)
+    low, high = (min(max(n - by, info.min), info.max) for n in (-limit, limit))
+    clipped = x.clip(x.dtype.type(low), x.dtype.type(high))
+    # The difference is small, so it is right even if both casts wrap round.
+    above = clipped.astype(np.int32) - np.asarray(low, x.dtype).astype(np.int32)
+    return above + np.int32(min(max(low + by, -limit), limit))
 
 
 def is_concrete(x: Any) -> bool:
@@ -79,16 +129,14 @@ def is_concrete(x: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
-def has_symbolic_shape(x: Array) -> bool:
-    """Tells whether a size of `x` is not known at trace time, as `jax.export` allows."""
-    return any(map(jax.export.is_symbolic_dim, x.shape))
-
-
 def static_float(x: Any, name: str) -> float:
     """Reads a real number that must be known at trace time."""
     if not is_concrete(x):
         raise TypeError(f"{name} must be a Python number, not a traced value; make it static")
-    if np.ndim(x) != 0 or np.asarray(x).dtype.kind in "OSUc":
+    _refuse_key(x, name)
+    if isinstance(x, int):  # Of any size.
+        return math.inf if x > sys.float_info.max else float(max(x, -sys.float_info.max))
+    if isinstance(x, Sequence) or np.ndim(x) != 0 or np.asarray(x).dtype.kind in "OSUc":
         raise TypeError(f"{name} must be one real number, got {x!r}")
     return float(x)
 
@@ -97,6 +145,11 @@ def static_flag(flag: Any, name: str) -> bool:
     """Reads an option that must be known at trace time."""
     if not is_concrete(flag):
         raise TypeError(f"{name} must be a Python bool, not a traced value; make it static")
+    _refuse_key(flag, name)
+    if math.prod(getattr(flag, "shape", ())) != 1:
+        raise TypeError(
+            f"{name} must be one bool, got an array of shape {flag.shape}; pass True or False"
+        )
     return bool(flag)
 
 
@@ -108,6 +161,14 @@ def static_int(x: Any, name: str) -> int:
         return operator.index(x)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {x!r}") from None
+
+
+def read_enum(kind: type[E], value: Any, name: str) -> E:
+    """Reads a member of an enum in any spelling."""
+    try:
+        return kind.parse(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
 def canonical_axes(axis: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
@@ -124,10 +185,15 @@ def canonical_axes(axis: int | Sequence[int] | None, ndim: int) -> tuple[int, ..
     return axes
 
 
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Tells whether `shape` broadcasts to `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in pairs)
+
+
 def check_broadcasts_to(shape: Sequence[int], target: Sequence[int], name: str, form: str) -> None:
     """Raises unless `shape` broadcasts to `target`, which the message spells as `form`."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(n not in (1, m) for n, m in pairs):
+    if not broadcasts_to(shape, target):
         raise ValueError(
             f"{name} must broadcast to {form} = {tuple(target)}, got shape {tuple(shape)}; "
             "give each axis that size or 1"

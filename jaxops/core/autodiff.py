@@ -1,7 +1,7 @@
 """Gives an op a hand-written backward pass, and keeps forward mode and higher orders.
 
-`jax.custom_vjp` would lose forward mode. Here the op has a `custom_jvp` whose tangent is one
-linear primitive. Evaluating that primitive differentiates a plain JAX twin of the op; transposing
+`jax.custom_vjp` would lose forward mode. Here the op has a rule whose tangent is one linear
+primitive. Evaluating that primitive differentiates a plain JAX twin of the op; transposing
 it runs the backward pass, whose own derivative comes from the twin again. So first-order reverse
 mode never touches the twin, and everything else costs what the twin costs.
 """
@@ -13,9 +13,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxops.core.derivative_rule import with_rule
 
 # An op's operands. None stands for an optional one that is absent.
 Operands: TypeAlias = tuple[Array | None, ...]
@@ -28,7 +31,7 @@ Backward: TypeAlias = Callable[
 
 
 def differentiable(
-    forward: Function, backward: Backward | None, twin: Function, saving: Function | None = None
+    forward: Function, backward: Backward | None, twin: Function, names: Sequence[str] = ()
 ) -> Function:
     """Joins an opaque forward and backward pass into a function that every transformation takes.
 
@@ -36,36 +39,53 @@ def differentiable(
         forward: maps the operands to the outputs. JAX never differentiates it.
         backward: the backward pass, or None to differentiate the twin in reverse mode too.
         twin: the same function as `forward`, in JAX that can be differentiated.
-        saving: stands in for `forward` under differentiation, if `backward` needs an output that
-            `forward` otherwise leaves out.
+        names: what a policy of `jax.checkpoint` calls the first outputs.
 
     None of them may close over a traced value.
     """
-    op: Any = jax.custom_jvp(lambda *operands: tuple(forward(*operands)))
 
-    @functools.partial(op.defjvp, symbolic_zeros=True)
-    def _(operands: Operands, tangents: Sequence[Any]) -> tuple[Any, Any]:
-        outputs = (op if saving is None else differentiable(saving, backward, twin))(*operands)
-        wanted = tuple(t is not None and not isinstance(t, SymbolicZero) for t in tangents)
-        smooth = [jnp.issubdtype(y.dtype, jnp.inexact) for y in outputs]
-        passes = _Passes(backward, twin, jax.tree.structure((operands, outputs)), wanted, smooth)
-        known, live = jax.tree.leaves((operands, outputs)), _pick(tangents, wanted)
-        if backward is None:
-            d_outputs = passes.push(known, live)
-        else:
-            first = len(known) - len(outputs)
+    def op(*operands: Array | None) -> Sequence[Array]:
+        arrays, tree = jax.tree.flatten(operands)
+
+        def rule(arrays: Sequence[Array], outputs: Sequence[Array], tangents: Any) -> Any:
+            operands, outputs = jax.tree.unflatten(tree, arrays), tuple(outputs)
+            wanted = tuple(t is not None for t in jax.tree.unflatten(tree, tangents))
+            smooth = [jnp.issubdtype(y.dtype, jnp.inexact) for y in outputs]
+            known, both = jax.tree.flatten((operands, outputs))
+            passes, live = _Passes(backward, twin, both, wanted, smooth), jax.tree.leaves(tangents)
+            if backward is None:
+                return _put([None] * len(outputs), smooth, passes.push(known, live))
             d_outputs = _tangent_p.bind(
                 *known,
                 *live,
                 push=passes.push,
                 pull=passes.pull,
                 num_known=len(known),
-                like=tuple(_pick(range(first, len(known)), smooth)),
+                like=tuple(_pick(range(len(arrays), len(known)), smooth)),
             )
-        zeros = [zero_from_primal(y, symbolic_zeros=True) for y in outputs]
-        return outputs, _put(zeros, smooth, d_outputs)
+            return _put([None] * len(outputs), smooth, d_outputs)
+
+        return with_rule(
+            lambda *xs: named(forward(*jax.tree.unflatten(tree, xs)), names), rule, arrays
+        )
 
     return op
+
+
+def differentiated_as(function: Function, substitute: Function) -> Function:
+    """Returns `function`, for which `substitute` stands in wherever it is differentiated."""
+    op: Any = jax.custom_jvp(lambda *operands: tuple(function(*operands)))
+
+    @functools.partial(op.defjvp, symbolic_zeros=True)
+    def _(operands: Operands, tangents: Sequence[Any]) -> tuple[Any, Any]:
+        return _jvp_of_nonzero(lambda *xs: tuple(substitute(*xs)), operands, tangents)
+
+    return op
+
+
+def named(outputs: Sequence[Array], names: Sequence[str]) -> tuple[Array, ...]:
+    """Gives the first outputs a name that a policy of `jax.checkpoint` can save them by."""
+    return (*map(checkpoint_name, outputs, names), *outputs[len(names) :])
 
 
 def backward_of(twin: Function) -> Backward:
@@ -123,27 +143,30 @@ class _Passes:
         ]
 
     def pull(self, known: Sequence[Array], cotangents: Operands) -> list[Array]:
-        def run(backward: Any, known: Sequence[Array], cotangents: Operands) -> list[Array]:
+        arrays, tree = jax.tree.flatten((known, cotangents))
+
+        def run(backward: Any, *arrays: Array) -> list[Array]:
+            known, cotangents = jax.tree.unflatten(tree, arrays)
             operands, outputs = self.tree.unflatten(known)
             cotangents = _put([None] * len(outputs), self.smooth, cotangents)
             return list(backward(operands, outputs, cotangents, self.wanted))
 
-        by_hand: Any = jax.custom_jvp(lambda *arguments: run(self.backward, *arguments))
-        by_twin = functools.partial(run, backward_of(self.twin))
-        by_hand.defjvp(lambda xs, ts: (by_hand(*xs), jvp_of_nonzero(by_twin, xs, ts)), True)
-        return by_hand(known, cotangents)
+        def rule(arrays: Sequence[Array], _: Any, tangents: Any) -> Any:
+            by_twin = functools.partial(run, backward_of(self.twin))
+            return jvp_of_nonzero(by_twin, arrays, tangents)
+
+        return list(with_rule(functools.partial(run, self.backward), rule, arrays))
 
 
 def jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """Returns the tangent of `function`, holding still the arguments with a symbolic zero."""
-    leaves, tree = jax.tree.flatten(primals)
-    tangents = jax.tree.leaves(tangents, lambda t: isinstance(t, ad.Zero))
-    moving = [not isinstance(t, SymbolicZero | ad.Zero) for t in tangents]
+    """Returns the tangent of `function`, holding still the arguments whose own is a zero."""
+    return _jvp_of_nonzero(function, primals, tangents)[1]
 
-    def of_moving(*live: Array) -> Any:
-        return function(*jax.tree.unflatten(tree, _put(leaves, moving, live)))
 
-    return jax.jvp(of_moving, _pick(leaves, moving), _pick(tangents, moving))[1]
+def _jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    moving = [not (t is None or isinstance(t, SymbolicZero | ad.Zero)) for t in tangents]
+    live, d_live = _pick(primals, moving), _pick(tangents, moving)
+    return jax.jvp(lambda *xs: function(*_put(primals, moving, xs)), live, d_live)
 
 
 # Its operands are `num_known` values, then the tangents in which it is linear. Its results have

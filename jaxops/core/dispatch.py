@@ -1,50 +1,65 @@
 """Chooses an op's implementation, and runs it under the autodiff and sharding mechanisms.
 
-Every implementation of an op takes the same canonical operands, positionally, with None for an
-absent one, and the same static options, by keyword. It returns the same tuple of outputs.
+Every implementation of an op takes the same canonical operands and static options, by name, and
+returns the same tuple of outputs. An operand or option that is None is left out of the call. An
+implementation that lacks a name which is in the call refuses it, so none is ever ignored.
 
-A kernel, which JAX does not look into, has up to three functions:
+The reference is a function. An XLA lowering or a Pallas kernel is a module with:
 
-    forward(*operands, **options) -> outputs
-    backward(operands, outputs, cotangents, *, wanted, **options) -> gradients
-    refusal(*operands, wanted, **options) -> the reason why it cannot take the call, or None
+    Call                                   a class whose fields are the names that it knows
+    forward(call) -> outputs
+    backward(call, outputs, cotangents)    optional: gradients by name, in the operands' shapes
+    refusal(call)                          optional: why it cannot take the call, or None
+    drawback(call)                         optional: why it is passed over unless it is named
+    twin(call) -> outputs                  optional, XLA only: see `core.autodiff`
 
-`wanted` flags the operands whose gradient is needed: all false for a forward pass. `backward`
-returns an entry for each operand, None allowed where it is not wanted, summed to the operand's
-shape. An unused output's cotangent is None. Only Pallas kernels may refuse. An XLA kernel also
-gets the keyword `on_cpu`; a Pallas one gets `capability` and `interpret`. An op with a Pallas
-`backward` has an XLA one too, which must accept the outputs of either forward pass.
+An unused output's cotangent is None. Beside the op's names, `Call` may have any of these fields:
+
+    wanted                  the names of the operands whose gradient is needed; none for `forward`
+    on_cpu, partitioned, origin            an `opaque.Target`; for a predicate, its best guess
+    capability, interpret                  Pallas only: a `device.Gpu`
+
+A call that the XLA lowering refuses goes to the reference, even if "xla" was named. An op with a
+Pallas `backward` has an XLA one too, which must accept the outputs of either forward pass.
 """
 
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax import Array
 
-from jaxops.core import sharding
-from jaxops.core.arguments import has_symbolic_shape
-from jaxops.core.autodiff import Function, Operands, backward_of, differentiable
-from jaxops.core.device import target_gpu
+from jaxops.core import autodiff, sharding, symbolic
+from jaxops.core.device import Gpu, default_device, target_gpu
 from jaxops.core.explain import record
-from jaxops.core.kernel_call import KernelCall, call_kernel
-from jaxops.core.preference import Implementation, check_implementation, preferred_implementation
+from jaxops.core.opaque import OpaqueCall, Target, call_opaque
+from jaxops.core.partitioning import on_auto_mesh
+from jaxops.core.preference import (
+    IMPLEMENTATIONS,
+    Implementation,
+    preferred_implementation,
+)
 from jaxops.core.tracing import with_current_settings
+
+# The labels of each operand's axes, by name, and of each output's.
+Layout: TypeAlias = tuple[Mapping[str, sharding.Labels], Sequence[sharding.Labels]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    """A hand-scheduled XLA lowering. Without `backward`, JAX differentiates the op's twin.
+class Saving:
+    """How an op's forward pass changes when a backward pass may follow.
 
-    `needs_saving` tells, from the operands and options, whether `backward` needs `Op.saving`.
+    Attributes:
+        options: set for that pass, whose outputs the backward pass then gets.
+        outputs: gives the usual outputs from those, and from the operands and options by name.
     """
 
-    forward: Function
-    backward: Callable[..., Operands] | None = None
-    needs_saving: Callable[..., bool] = lambda *_, **__: True
+    options: Mapping[str, Any]
+    outputs: Callable[..., Sequence[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,198 +68,260 @@ class Op:
 
     Attributes:
         reference: the obvious formula.
-        xla: a kernel, or a plain function that JAX may differentiate and shard as it stands.
-        signature: labels the axes of the operands and outputs, given the operands and options.
-            An absent operand's entry is ignored.
-        pallas: the name of the module that holds the Pallas kernel. It is imported on a GPU only.
-        twin: what JAX differentiates where a kernel's backward pass does not serve: forward mode
-            and higher orders. The reference by default.
+        xla: the module of the tuned lowering.
+        layout: labels the axes, given whichever operands and options it names.
+        pallas: the name of the module of the Pallas kernel. It is imported on a GPU only.
+        hints: the options that only tell how to be faster. An implementation may lack them.
+        opaque: false if JAX may differentiate, map and shard the XLA lowering as it stands.
         broadcasts: whether all operands share leading batch axes, on which all but the first
-            may have size 1. `vmap` then adds a batch axis and leaves the kernel as it is.
-        saving: options that are set for a forward pass that a backward pass may follow.
-        why_no_pallas: what `explain` says where `pallas` is None.
+            may have size 1. `vmap` then adds a batch axis and leaves the code as it is.
+        walks_batch: see `OpaqueCall`. With `broadcasts`, batch axes may be symbolic.
+        saving: see `Saving`.
+        checkpoint_names: what a policy of `jax.checkpoint` calls the outputs.
     """
 
-    reference: Function
-    xla: Kernel | Function
-    signature: Callable[..., sharding.Signature]
+    reference: Callable[..., Sequence[Array]]
+    xla: Any
+    layout: Callable[..., Layout]
     pallas: str | None = None
-    twin: Function | None = None
+    hints: frozenset[str] = frozenset()
+    opaque: bool = True
     broadcasts: bool = False
-    saving: Mapping[str, Any] | None = None
-    why_no_pallas: str = "this op has no Pallas kernel"
-
-    def without_kernels(self, reason: str) -> "Op":
-        """Returns the op for a call that only the formula should take, and why."""
-        return dataclasses.replace(self, xla=self.reference, pallas=None, why_no_pallas=reason)
+    walks_batch: bool = False
+    saving: Saving | None = None
+    checkpoint_names: tuple[str, ...] = ()
 
 
 def run(
-    op: Op, name: str, operands: Operands, implementation: Implementation | None, **options: Any
+    op: Op,
+    name: str,
+    operands: Mapping[str, Array | None],
+    implementation: Implementation | None,
+    **options: Any,
 ) -> Sequence[Array]:
     """Runs `op`, known to the user as `name`, and returns its outputs."""
-    check_implementation(implementation)
-    if any(map(has_symbolic_shape, jax.tree.leaves(operands))):
-        op = op.without_kernels("tiles cannot be chosen for a symbolic shape")
-    call = _Call(op, name, options, named=implementation is not None)
-    operands = sharding.vary_like(tuple(operands))
-    chosen = implementation or preferred_implementation() or "pallas"
-    passed_over = {}
-    if chosen == "pallas" and (reason := call.refusal(operands, (False,) * len(operands))):
-        chosen, passed_over = "xla", {"pallas": reason}
-    elif chosen != "pallas":
-        earlier = ["pallas"] if chosen == "xla" else ["pallas", "xla"]
-        passed_over = dict.fromkeys(earlier, f"{chosen!r} was asked for")
-    record(name, chosen, passed_over)
+    present = {key: x for key, x in operands.items() if x is not None}
+    options = {key: value for key, value in options.items() if value is not None}
+    arrays = sharding.vary_like(tuple(present.values()))
+    gpu = target_gpu() if op.pallas else "this op has no Pallas kernel"
+    call = _Call(op, name, tuple(present), options, implementation, gpu)
+    chosen = call.choose(arrays)
 
     if chosen == "reference":
-        return call.plain(op.reference, *operands)
-    if chosen == "xla" and not isinstance(op.xla, Kernel):
-        return call.plain(op.xla, *operands)
+        return autodiff.named(call.plain(call.reference, *arrays), op.checkpoint_names)
+    if chosen == "xla" and not op.opaque:
+        return call.plain(functools.partial(call.xla_forward, _guess(arrays)), *arrays)
     # Resharded where JAX can see it, an operand gets a gradient with its own sharding.
-    arrays, tree = jax.tree.flatten(operands)
-    operands = jax.tree.unflatten(tree, sharding.resharded(call.signature(operands), arrays))
+    arrays = sharding.resharded(call.signature(arrays), arrays)
     on_gpu = chosen == "pallas"
-    has_backward = getattr(op.xla, "backward", None) or (
-        on_gpu and hasattr(call.pallas, "backward")
-    )
-    saves = on_gpu or (isinstance(op.xla, Kernel) and op.xla.needs_saving(*operands, **options))
-    return differentiable(
-        with_current_settings(functools.partial(call.forward, on_gpu)),
-        with_current_settings(functools.partial(call.backward, on_gpu)) if has_backward else None,
-        with_current_settings(call.twin),
-        with_current_settings(functools.partial(call.forward, on_gpu, **op.saving))
-        if op.saving and saves
-        else None,
-    )(*operands)
+    if (saving := op.saving) is None:
+        return call.differentiable(on_gpu)(*arrays)
+    saves = dataclasses.replace(call, options={**options, **saving.options})
+
+    def by_saving(*arrays: Array) -> Sequence[Array]:
+        saved = saves.differentiable(on_gpu)(*arrays)
+        return _with_known(functools.partial(saving.outputs, saved), call.named(arrays))
+
+    function = with_current_settings(functools.partial(call.forward, on_gpu))
+    return autodiff.differentiated_as(function, with_current_settings(by_saving))(*arrays)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Call:
-    """One call of an op: binds its options, and turns each pass into a `KernelCall`."""
+    """One call of an op. Its methods take the operands that are present, in order."""
 
-    def __init__(self, op: Op, name: str, options: Mapping[str, Any], named: bool) -> None:
-        self.op, self.name, self.options, self.named = op, name, options, named
-        self.gpu = target_gpu() if op.pallas else op.why_no_pallas
+    op: Op
+    name: str
+    operands: tuple[str, ...]
+    options: Mapping[str, Any]
+    asked: Implementation | None
+    gpu: Gpu | str
 
-    @property
-    def pallas(self) -> Any:
-        return importlib.import_module(str(self.op.pallas))
+    def choose(self, arrays: Sequence[Array]) -> Implementation:
+        """Returns the first implementation that takes the call, and tells `explain` why."""
+        preferred = preferred_implementation()
+        first = self.asked or preferred or "pallas"
+        passed_over: dict[str, str] = {}
+        for name in IMPLEMENTATIONS:
+            if IMPLEMENTATIONS.index(name) < IMPLEMENTATIONS.index(first):
+                reason: str | None = f"{first!r} was asked for"
+            else:
+                insisted = name == self.asked or name == preferred == "pallas"
+                reason = self._objection(name, arrays, insisted)
+            if reason is None:
+                record(self.name, name, passed_over)
+                return name
+            passed_over[name] = reason
+        raise ValueError(f"no implementation can take this call of {self.name}: {passed_over}")
 
-    def refusal(self, operands: Operands, wanted: tuple[bool, ...]) -> str | None:
-        """Returns why Pallas cannot take this pass; raises instead if the user named it."""
-        if isinstance(self.gpu, str):
-            reason: str | None = self.gpu
-        else:
-            reason = self._pallas_pass("refusal")(*operands, wanted=wanted)
-        if reason and self.named:
+    def _objection(
+        self, name: str, arrays: Sequence[Array], insisted: bool, wanted: Sequence[str] = ()
+    ) -> str | None:
+        """Returns why `name` does not take this pass; raises instead if it was named and must."""
+        if name == "pallas" and isinstance(self.gpu, str):
+            return self._unless_named(name, self.gpu)
+        module = self._module(name)
+        known = _parameters(self.op.reference if name == "reference" else module.Call)
+        if unknown := sorted({*self.operands, *self.options} - known - self.op.hints):
+            return self._unless_named(name, f"it does not know the option {unknown[0]!r}")
+        if name == "reference":
+            return None
+        reason = self._symbolic_refusal(arrays) if self.op.opaque else None
+        for predicate in ["refusal"] if insisted else ["refusal", "drawback"]:
+            if reason is None and hasattr(module, predicate):
+                reason = getattr(module, predicate)(
+                    self._bind(module, arrays, _guess(arrays), wanted)
+                )
+        return self._unless_named(name, reason) if reason and name == "pallas" else reason
+
+    def _unless_named(self, name: str, reason: str) -> str:
+        if name == self.asked:
             raise ValueError(
-                f"implementation='pallas' cannot take this call of {self.name}: {reason}; "
-                "pass implementation=None to fall back to XLA"
+                f"implementation={name!r} cannot take this call of {self.name}: {reason}; "
+                "pass implementation=None for the first that can"
             )
         return reason
 
-    def plain(self, function: Function, *operands: Array | None) -> Sequence[Array]:
-        arrays, tree = jax.tree.flatten(operands)
-        return sharding.with_inferred_shardings(
-            lambda *xs: function(*jax.tree.unflatten(tree, xs), **self.options),
-            self.signature(operands),
-            arrays,
-        )
+    def _symbolic_refusal(self, arrays: Sequence[Array]) -> str | None:
+        labels = symbolic.symbolic_axes(self.signature(arrays), arrays)
+        if self.op.broadcasts and self.op.walks_batch:
+            labels = {a: n for a, n in labels.items() if not str(a).startswith("batch")}
+        return "tiles cannot be chosen for a symbolic shape" if labels else None
 
-    def twin(self, *operands: Array | None) -> Sequence[Array]:
-        return self.plain(self.op.twin or self.op.reference, *operands)
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(str(self.op.pallas)) if name == "pallas" else self.op.xla
 
-    def forward(self, on_gpu: bool, *operands: Array | None, **overrides: Any) -> Sequence[Array]:
-        arrays, tree = jax.tree.flatten(operands)
+    def named(self, arrays: Sequence[Array]) -> dict[str, Any]:
+        return {**dict(zip(self.operands, arrays, strict=True)), **self.options}
 
-        def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
-            return self._pass("forward", on_gpu, on_cpu)(*jax.tree.unflatten(tree, xs), **overrides)
+    def _bind(
+        self, module: Any, arrays: Sequence[Array], target: Target, wanted: Sequence[str] = ()
+    ) -> Any:
+        """Returns the `Call` of an implementation's module."""
+        named = self.named(arrays)
+        essential = {key: x for key, x in named.items() if key not in self.op.hints}
+        offered = named | target._asdict() | {"wanted": frozenset(wanted)}
+        offered |= {} if isinstance(self.gpu, str) else self.gpu._asdict()
+        return module.Call(**_known(module.Call, offered) | essential)
 
-        def twin(*xs: Array) -> Sequence[Array]:
-            return self.twin(*jax.tree.unflatten(tree, xs))
-
-        broadcasts = range(1, len(arrays))
-        return self._launch(self.name, function, twin, self.signature(operands), broadcasts, arrays)
-
-    def backward(
-        self,
-        on_gpu: bool,
-        operands: Operands,
-        outputs: Sequence[Array],
-        cotangents: Operands,
-        wanted: tuple[bool, ...],
-    ) -> Sequence[Array]:
-        name = f"{self.name}_backward"
-        on_gpu = on_gpu and hasattr(self.pallas, "backward")
-        if on_gpu and (reason := self.refusal(operands, wanted)):
-            on_gpu = False
-            record(name, "xla", {"pallas": reason})
-        arrays, tree = jax.tree.flatten((operands, tuple(outputs), cotangents))
-
-        def function(on_cpu: bool, *xs: Array) -> Sequence[Array]:
-            gradients = self._pass("backward", on_gpu, on_cpu)(
-                *jax.tree.unflatten(tree, xs), wanted=wanted
-            )
-            return [g for g, flag in zip(gradients, wanted, strict=True) if flag]
-
-        def twin(*xs: Array) -> Sequence[Array]:
-            operands, outputs, cotangents = jax.tree.unflatten(tree, xs)
-            return backward_of(self.twin)(operands, outputs, cotangents, wanted)
-
-        inputs, results = self.signature(operands)
-        live = [flag for flag, x in zip(wanted, operands, strict=True) if x is not None]
-        given = tuple(
-            labels for labels, c in zip(results, cotangents, strict=True) if c is not None
-        )
-        signature = sharding.Signature(
-            inputs + results + given,
-            tuple(labels for labels, flag in zip(inputs, live, strict=True) if flag),
-        )
-        # Under `vmap` each example has its own gradient, even for an operand that they share.
-        broadcasts = [i for i in range(1, len(live)) if not live[i]]
-        return self._launch(name, function, twin, signature, broadcasts, arrays)
-
-    def _pass(self, which: str, on_gpu: bool, on_cpu: bool) -> Callable[..., Any]:
-        # A call that is traced for a GPU may still be placed on the CPU.
-        if on_gpu and not isinstance(self.gpu, str) and (self.gpu.interpret or not on_cpu):
-            return self._pallas_pass(which)
-        if isinstance(self.op.xla, Kernel):
-            return functools.partial(getattr(self.op.xla, which), on_cpu=on_cpu, **self.options)
-        return functools.partial(self.op.xla, **self.options)
-
-    def _pallas_pass(self, which: str) -> Callable[..., Any]:
-        assert not isinstance(self.gpu, str)
-        return functools.partial(getattr(self.pallas, which), **self.gpu._asdict(), **self.options)
-
-    def signature(self, operands: Operands) -> sharding.Signature:
-        """Returns the op's signature for the operands that are present."""
-        inputs, results = self.op.signature(*operands, **self.options)
+    def signature(self, arrays: Sequence[Array]) -> sharding.Signature:
+        by_name, results = _with_known(self.op.layout, self.named(arrays))
         inputs = tuple(
-            sharding.visible_labels(labels, x.shape)
-            for labels, x in zip(inputs, operands, strict=True)
-            if x is not None
+            sharding.visible_labels(by_name[key], x.shape)
+            for key, x in zip(self.operands, arrays, strict=True)
         )
         known = {label for labels in inputs for label in labels}
         results = tuple(tuple(a if a in known else None for a in labels) for labels in results)
         return sharding.Signature(inputs, results)
 
-    def _launch(
-        self,
-        name: str,
-        function: Function,
-        twin: Function,
-        signature: sharding.Signature,
-        broadcasts: Sequence[int],
-        arrays: Sequence[Array],
-    ) -> Sequence[Array]:
-        shared = frozenset(broadcasts) if self.op.broadcasts else None
-        return call_kernel(
-            KernelCall(
-                name,
-                with_current_settings(function),
-                with_current_settings(twin),
-                signature,
-                shared,
-            ),
-            arrays,
+    def reference(self, *arrays: Array) -> Sequence[Array]:
+        return _with_known(self.op.reference, self.named(arrays))
+
+    def xla_forward(self, target: Target, *arrays: Array) -> Sequence[Array]:
+        """Runs the lowering. It may refuse only now, for the target or for what `vmap` added."""
+        xla = self.op.xla
+        call = self._bind(xla, arrays, target)
+        refused = hasattr(xla, "refusal") and xla.refusal(call)
+        return self.reference(*arrays) if refused else xla.forward(call)
+
+    def plain(self, function: autodiff.Function, *arrays: Array) -> Sequence[Array]:
+        return sharding.with_inferred_shardings(function, self.signature(arrays), arrays)
+
+    def twin(self, *arrays: Array) -> Sequence[Array]:
+        xla = self.op.xla
+        if not hasattr(xla, "twin"):
+            return self.plain(self.reference, *arrays)
+
+        def function(*xs: Array) -> Sequence[Array]:
+            return xla.twin(self._bind(xla, xs, Target(on_cpu=False)))
+
+        if self.op.broadcasts:
+            return self.plain(symbolic.one_at_a_time(function, self.signature(arrays)), *arrays)
+        return self.plain(function, *arrays)
+
+    def differentiable(self, on_gpu: bool) -> autodiff.Function:
+        backward = with_current_settings(functools.partial(self._backward, on_gpu))
+        return autodiff.differentiable(
+            with_current_settings(functools.partial(self.forward, on_gpu)),
+            backward if hasattr(self.op.xla, "backward") else None,
+            with_current_settings(self.twin),
+            self.op.checkpoint_names,
         )
+
+    def _runs_kernel(self, on_gpu: bool, target: Target) -> bool:
+        # A call that is traced for a GPU may still be placed on the CPU.
+        return on_gpu and isinstance(self.gpu, Gpu) and (self.gpu.interpret or not target.on_cpu)
+
+    def forward(self, on_gpu: bool, *arrays: Array) -> Sequence[Array]:
+        def function(target: Target, *xs: Array) -> Sequence[Array]:
+            if not self._runs_kernel(on_gpu, target):
+                return self.xla_forward(target, *xs)
+            pallas = self._module("pallas")
+            return pallas.forward(self._bind(pallas, xs, target))
+
+        call = OpaqueCall(self.name, function, self.twin, self.signature(arrays))
+        return self._launch(call, on_gpu, range(1, len(arrays)), arrays)
+
+    def _backward(
+        self,
+        on_gpu: bool,
+        operands: Any,
+        outputs: Sequence[Array],
+        cotangents: autodiff.Operands,
+        flags: tuple[bool, ...],
+    ) -> Sequence[Array]:
+        name = f"{self.name}_backward"
+        wanted = [key for key, flag in zip(self.operands, flags, strict=True) if flag]
+        on_gpu = on_gpu and hasattr(self._module("pallas"), "backward")
+        if on_gpu and (reason := self._objection("pallas", operands, True, wanted)):
+            on_gpu = False
+            record(name, "xla", {"pallas": reason})
+        arrays, tree = jax.tree.flatten((operands, tuple(outputs), cotangents))
+
+        def function(target: Target, *xs: Array) -> Sequence[Array]:
+            operands, *rest = jax.tree.unflatten(tree, xs)
+            module = self._module("pallas" if self._runs_kernel(on_gpu, target) else "xla")
+            gradients = module.backward(self._bind(module, operands, target, wanted), *rest)
+            return [gradients[key] for key in wanted]
+
+        def twin(*xs: Array) -> Sequence[Array]:
+            operands, outputs, cotangents = jax.tree.unflatten(tree, xs)
+            return autodiff.backward_of(self.twin)(operands, outputs, cotangents, flags)
+
+        inputs, results = self.signature(operands)
+        given = tuple(a for a, c in zip(results, cotangents, strict=True) if c is not None)
+        of_gradients = tuple(a for a, flag in zip(inputs, flags, strict=True) if flag)
+        signature = sharding.Signature(inputs + results + given, of_gradients)
+        # Under `vmap` each example has its own gradient, even for an operand that they share.
+        shared = [i for i in range(1, len(flags)) if not flags[i]]
+        return self._launch(OpaqueCall(name, function, twin, signature), on_gpu, shared, arrays)
+
+    def _launch(
+        self, call: OpaqueCall, on_gpu: bool, shared: Sequence[int], arrays: Sequence[Array]
+    ) -> Sequence[Array]:
+        call = dataclasses.replace(
+            call,
+            function=with_current_settings(call.function),
+            twin=with_current_settings(call.twin),
+            broadcasts=frozenset(shared) if self.op.broadcasts else None,
+            has_kernel=on_gpu,
+            walks_batch=self.op.walks_batch,
+        )
+        return call_opaque(call, arrays)
+
+
+def _guess(arrays: Sequence[Array]) -> Target:
+    """Returns the target as far as tracing shows it."""
+    return Target(default_device().platform == "cpu", partitioned=on_auto_mesh(arrays))
+
+
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _known(function: Callable[..., Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: named[key] for key in _parameters(function) & named.keys()}
+
+
+def _with_known(function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
+    return function(**_known(function, named))

@@ -71,7 +71,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Traces `fn(*args, **kwargs)` without running it, and lists the choices that jaxops makes.
 
     Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced. Everything else is passed
-    as it is, so flags and sizes stay static.
+    as it is, so flags and sizes stay static. Where an XLA lowering has nothing faster than the
+    formula, the entry says "reference", even if "xla" was asked for.
 
     Returns:
         A tuple with an entry for each call, with the fields `op`, `implementation`,

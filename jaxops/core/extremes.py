@@ -1,53 +1,61 @@
 """What every implementation of a minimum or maximum agrees on."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-# Each combining step that picks one element, and whether it picks the largest.
-PICKS_LARGEST = {"max": True, "absmax": True, "min": False, "absmin": False}
+from jaxops.core.casts import nan_unless
+from jaxops.core.moments import masked
+from jaxops.core.reductions import LARGEST, Reduction
+from jaxops.core.sharding import vary_like
+
+# Terms, and their positions.
+Candidates: TypeAlias = tuple[Array, Array]
 # Older versions of XLA:CPU can pass a NaN over in a minimum or maximum of a large array.
 XLA_KEEPS_NAN = jax.__version_info__ >= (0, 12)
 
 
-def extreme(keys: Array, largest: bool, axes: tuple[int, ...], initial: Any) -> Array:
-    """Returns the maximum or minimum, keeping the axes. A NaN wins."""
-    best = (jnp.max if largest else jnp.min)(keys, axes, keepdims=True, initial=initial)
-    if XLA_KEEPS_NAN or not jnp.issubdtype(keys.dtype, jnp.floating):
+def extreme(terms: Array, reduction: Reduction, axes: tuple[int, ...]) -> Array:
+    """Returns the winning terms, keeping the axes. A NaN wins."""
+    identity = reduction.identity(terms.dtype)
+    best = reduction.operator.along(terms, axes, keepdims=True, initial=identity)
+    if XLA_KEEPS_NAN or not jnp.issubdtype(terms.dtype, jnp.floating):
         return best
-    return jnp.where(jnp.isnan(keys).any(axes, keepdims=True), keys.dtype.type(math.nan), best)
+    return nan_unless(~jnp.isnan(terms).any(axes, keepdims=True), best)
 
 
-def ranked(x: Array, combine: str) -> Array:
-    """Returns what is compared: `x`, or its magnitude, which for integers is unsigned."""
-    if not combine.startswith("abs"):
-        return x
-    if jnp.issubdtype(x.dtype, jnp.signedinteger):
-        return jnp.abs(x).astype(f"u{x.dtype.name}")
-    return jnp.abs(x)
+def holds(reduction: Reduction, a: Array, b: Array) -> Array:
+    """Tells where `a` wins against `b` or ties with it."""
+    return ((a >= b) if reduction.operator == LARGEST else (a <= b)) | (a != a)
 
 
-def from_ranked(values: Array, dtype: Any, combine: str) -> Array:
-    """Casts to `dtype`. The magnitude of the most negative integer saturates."""
-    if combine.startswith("abs") and jnp.issubdtype(dtype, jnp.signedinteger):
-        values = jnp.minimum(values, values.dtype.type(jnp.iinfo(dtype).max))
-    return values.astype(dtype)
+def better(reduction: Reduction, left: Candidates, right: Candidates) -> Candidates:
+    """Picks elementwise. The lower position wins a tie."""
+    (a, i), (b, j) = left, right
+    keep = holds(reduction, a, b) & (~holds(reduction, b, a) | (i < j))
+    return jnp.where(keep, a, b), jnp.where(keep, i, j)
 
 
-def identity(combine: str, dtype: Any) -> Any:
-    """Returns the result over no elements, as a scalar of `dtype`."""
-    lowest: float = 0
-    highest: float = 1
-    if jnp.issubdtype(dtype, jnp.floating):
-        # Some 8-bit types have no infinity.
-        highest = math.inf if jnp.dtype(dtype).type(math.inf) > 0 else float(jnp.finfo(dtype).max)
-        lowest = -highest
-    elif jnp.issubdtype(dtype, jnp.integer):
-        lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    return jnp.dtype(dtype).type({"max": lowest, "absmax": 0}.get(combine, highest))
+def first_winner(reduction: Reduction, candidates: Candidates, axes: tuple[int, ...]) -> Candidates:
+    """Reduces in one pass. The largest position stands for none, and comes back as -1."""
+    terms, at = candidates
+    nowhere = at.dtype.type(jnp.iinfo(at.dtype).max)
+    start = jnp.asarray(reduction.identity(terms.dtype)), jnp.asarray(nowhere)
+    candidates, start = vary_like((candidates, start))
+    best, at = lax.reduce(candidates, start, lambda a, b: better(reduction, a, b), axes)
+    return best, jnp.where(at == nowhere, -1, at)
+
+
+def search(
+    reduction: Reduction, terms: Array, where: Array | None, axes: tuple[int, ...], dtype: Any
+) -> Candidates:
+    """Returns the winning terms and their positions, of type `dtype`, without the axes."""
+    at = masked(positions(terms.shape, axes, dtype), where, jnp.iinfo(dtype).max)
+    terms = masked(terms, where, reduction.identity(terms.dtype))
+    return first_winner(reduction, (terms, jnp.broadcast_to(at, terms.shape)), axes)
 
 
 def taking_part(x: Array, where: Array | None, propagate_nan: bool) -> Array | None:

@@ -33,8 +33,17 @@ def accepts_foreign(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        leaves = jax.tree.leaves((args, tuple(kwargs.values())))
+        leaves = jax.tree.leaves((args, tuple(kwargs.values())), _is_packed)
+        if any(map(_is_packed, leaves)):
+            raise TypeError(
+                f"{function.__name__} takes padded sequences, got a PackedSequence; call "
+                "x, lengths = torch.nn.utils.rnn.pad_packed_sequence(x, batch_first=True), and "
+                "pass x and lengths=lengths"
+            )
         foreign = [leaf for leaf in leaves if is_foreign(leaf)]
+        if any(map(_is_bare, foreign)):
+            args, kwargs = jax.tree.map(_read_bare, (args, kwargs))
+            foreign = [x for x in foreign if not _is_bare(x)]
         if not foreign:
             return function(*args, **kwargs)
         _check_one_library(foreign, function.__name__)
@@ -54,15 +63,34 @@ def to_jax(x: Any) -> jax.Array:
         on_cpu = x.__dlpack_device__()[0] == _DLPACK_CPU
         # NumPy takes any strides, and JAX only some.
         return jax.device_put(np.from_dlpack(x)) if on_cpu else jax.dlpack.from_dlpack(x)
-    if x.requires_grad:
+    if x.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             "got a tensor that requires grad, but PyTorch cannot differentiate through jaxops; "
-            "pass tensor.detach()"
+            "pass tensor.detach(), or call it under torch.no_grad()"
         )
-    x = x.resolve_conj().resolve_neg().contiguous()
+    if x.layout != sys.modules["torch"].strided or x.is_nested:
+        raise TypeError(f"got a sparse or nested tensor of layout {x.layout}; pass a dense one")
+    x = x.detach().resolve_conj().resolve_neg().contiguous()
     if x.is_cuda and x.data_ptr() % _GPU_ALIGNMENT:
         x = x.clone()
     return jax.dlpack.from_dlpack(x)
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, tuple) and type(x).__name__ == "PackedSequence"
+
+
+def _is_bare(x: Any) -> bool:
+    """Tells whether a foreign array has no library in whose type a result could come back."""
+    return not (hasattr(x, "device") and hasattr(_namespace(x), "asarray"))
+
+
+def _read_bare(x: Any) -> Any:
+    """Reads such an array as `jax.numpy` reads NumPy's, into memory of its own."""
+    if not (is_foreign(x) and _is_bare(x)):
+        return x
+    with jax.ensure_compile_time_eval():
+        return jnp.copy(to_jax(x)).block_until_ready()
 
 
 def _call(function: Callable[..., R], args: Any, kwargs: dict[str, Any], like: Any) -> R:
@@ -121,7 +149,7 @@ def _library(x: Any) -> str:
 def _namespace(x: Any) -> Any:
     if hasattr(x, "__array_namespace__"):
         return x.__array_namespace__()
-    return sys.modules[_library(x)]
+    return sys.modules.get(_library(x))
 
 
 def _check_one_library(arrays: Sequence[Any], op: str) -> None:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops.core.arguments import accumulation_dtype
 
@@ -17,66 +19,97 @@ def masked(x: Array, where: Array | None, fill: complex | Array = 0) -> Array:
 def count(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
     """Returns how many elements take part, in the real type of `x`, keeping the axes."""
     dtype = jnp.finfo(x.dtype).dtype
-    if where is None:
-        return jnp.full((1,) * x.ndim, float(math.prod(x.shape[a] for a in axes)), dtype)
-    repeats = math.prod(x.shape[a] for a in axes if where.shape[a] == 1)
-    return where.sum(axes, keepdims=True).astype(dtype) * float(repeats)
+    repeats = math.prod(x.shape[a] for a in axes if where is None or where.shape[a] == 1)
+    # As an integer, a known size might not fit 32 bits. A symbolic one is no Python number.
+    times = jnp.full((1,) * x.ndim, float(repeats) if isinstance(repeats, int) else repeats, dtype)
+    return times if where is None else where.sum(axes, keepdims=True).astype(dtype) * times
 
 
 def average(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
-    """Returns the mean, keeping the axes. Over nothing it is NaN."""
-    return masked(x, where).sum(axes, keepdims=True) / count(x, where, axes)
+    """Returns the mean, keeping the axes. Where `where` leaves nothing, it is 0."""
+    n = count(x, where, axes)
+    return masked(x, where).sum(axes, keepdims=True) / (n if where is None else jnp.maximum(n, 1))
 
 
 def pivot(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
-    """Returns one element of each slice, keeping the axes.
+    """Returns the largest element of each slice, or 0 if there is none, keeping the axes.
 
     Deviations from it are exact where a slice lies far from zero, and 0 where it is constant.
     Deviations from the rounded mean are neither.
     """
-    x = lax.stop_gradient(x)
-    if x.size == 0:
-        return x.sum(axes, keepdims=True)
-    if where is None:
-        return x[tuple(slice(1 if a in axes else None) for a in range(x.ndim))]
-    largest = masked(x, where, -math.inf).max(axes, keepdims=True)
-    return jnp.where(largest == -math.inf, 0, largest)
+    largest = masked(lax.stop_gradient(x), where, -math.inf)
+    largest = largest.max(axes, keepdims=True, initial=-math.inf)
+    return largest if where is None else jnp.where(largest == -math.inf, 0, largest)
+
+
+def lowered_to_float(
+    x: Array, where: Array | None, axes: Sequence[int]
+) -> tuple[Array, Array | None]:
+    """Makes floating-point numbers of `x`, for an op that depends on their differences.
+
+    Wide integers would lose those to rounding, so each slice's largest is first taken from them.
+    The second result is that amount, keeping the axes, or None.
+    """
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x, None
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if 8 * x.dtype.itemsize <= jnp.finfo(dtype).nmant:
+        return x.astype(dtype), None
+    lowest, unsigned = x.dtype.type(jnp.iinfo(x.dtype).min), f"uint{8 * x.dtype.itemsize}"
+    peak = masked(x, where, lowest).max(axes, keepdims=True, initial=lowest)
+    peak = peak if where is None else masked(peak, where.any(axes, keepdims=True))
+    return -(peak.astype(unsigned) - x.astype(unsigned)).astype(dtype), peak.astype(dtype)
 
 
 def center(x: Array, where: Array | None, axes: Sequence[int]) -> tuple[Array, Array]:
     """Returns the deviations from the mean, 0 where an element takes no part, and the mean."""
     origin = pivot(x, where, axes)
-    shifted = masked(x, where) - origin
-    offset = average(shifted, where, axes)
-    return masked(shifted - offset, where), origin + offset
+    x = masked(x, where)
+    # Subtracted the same way round, the differences would be shared, and XLA would store them.
+    offset = -average(origin - x, where, axes)
+    return masked(x - origin - offset, where), origin + offset
 
 
-def power_of_two_below(size: Array) -> Array:
-    """Rounds down to a power of two, which scales exactly. It and its reciprocal are normal."""
-    info = jnp.finfo(size.dtype)
-    size = jnp.clip(lax.stop_gradient(size), info.tiny, 1 / info.tiny)
-    bits = lax.bitcast_convert_type(size, jnp.dtype(f"int{info.bits}"))
-    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+def clamped(x: Array, low: float, high: float) -> Array:
+    """Is `jnp.clip`, in a form that XLA:CPU keeps within a fusion of reductions."""
+    return -jnp.maximum(-jnp.maximum(x, low), -high)
 
 
-def safe_divisor(x: Array, axes: Sequence[int], *, centered: bool, floor: float = 0.0) -> Array:
+def safe_divisor(
+    x: Array, where: Array | None, axes: Sequence[int], *, centered: bool, floor: float = 0.0
+) -> Array:
     """Returns a power of two for each slice, in units of which its squares stay in range.
+
+    It takes plain arithmetic alone. A select or a bit cast would split XLA:CPU's fusion,
+    which would then store `x`.
 
     Args:
         x: real floating-point numbers.
+        where: the elements that take part.
         axes: the axes of a slice. The result keeps them.
         centered: whether the squares are those of the deviations from the mean.
         floor: the size below which a square no longer matters.
     """
-    x, wide = lax.stop_gradient(x), accumulation_dtype(x.dtype)
+    x = lax.stop_gradient(x).astype(accumulation_dtype(x.dtype))
+    info = jnp.finfo(x.dtype)
+    # Squares have room to spare, so the divisor need not reach the ends of the range.
+    limit = 2.0 ** (info.maxexp - info.nmant - 5)
     if centered:
-        high = x.max(axes, keepdims=True, initial=jnp.finfo(x.dtype).min).astype(wide)
-        low = x.min(axes, keepdims=True, initial=jnp.finfo(x.dtype).max).astype(wide)
-        # The elements themselves must stay finite too, with a few bits to spare.
-        size = jnp.maximum(high - low, jnp.maximum(high, -low) * (64 * jnp.finfo(wide).tiny))
+        high = pivot(x, where, axes)
+        low = masked(x, where, math.inf).min(axes, keepdims=True, initial=math.inf)
+        size = jnp.maximum(high - low, abs(high) / limit)  # The elements must stay finite too.
     else:
-        size = jnp.abs(x).max(axes, keepdims=True, initial=0).astype(wide)
-    return power_of_two_below(jnp.maximum(size, floor))
+        size = masked(abs(x), where).max(axes, keepdims=True, initial=0)
+    size = clamped(size, max(floor, 1 / limit), limit)
+    # Added to this, `size` is rounded to a power of two, or to 0 if it is one already.
+    large = size * 2.0 ** (info.nmant + 1)
+    return jnp.maximum((large + size) - large, size)
+
+
+def root_of(epsilon: float, dtype: DTypeLike) -> float:
+    """Returns the square root of a norm layer's epsilon, within the range of its sums."""
+    info, root = jnp.finfo(accumulation_dtype(dtype)), math.sqrt(epsilon)
+    return min(root, float(info.max)) if root >= float(info.tiny) else 0.0
 
 
 def squares_are_in_range(total: Array) -> Array:

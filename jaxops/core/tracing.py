@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxops.core.explain import is_explaining
+from jaxops.core.preference import check_implementation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,7 +36,7 @@ def with_current_settings(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
+def compiled(function: Callable[P, R], inline: Any = False) -> Callable[P, R]:
     """Jits an op's body. Positional arguments are traced; keyword-only ones are static.
 
     An op validates its arguments, which needs their concrete values, and then makes one call to
@@ -48,11 +49,18 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     def body(*args: Any, **kwargs: Any) -> R:
         return with_current_settings(function)(*args, **kwargs)
 
-    jitted = jax.jit(body, static_argnames=static)
+    jitted = jax.jit(body, static_argnames=static, inline=inline)
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        check_implementation(kwargs.get("implementation"))  # Before `jit` tries to hash it.
         # The cache would hide a second call with the same shapes from `explain`.
         return (body if is_explaining() else jitted)(*args, **kwargs)
 
     return wrapper
+
+
+def compiled_inline(function: Callable[P, R]) -> Callable[P, R]:
+    """Is `compiled` for an op that asks for its operand's `Origin`, which a call would hide."""
+    # Where jax has `Inline`, plain True waits until lowering, which is too late.
+    return compiled(function, jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)

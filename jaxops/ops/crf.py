@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops.core import dispatch
 from jaxops.core.arguments import (
     accumulation_dtype,
     as_mask,
@@ -17,7 +18,10 @@ from jaxops.core.arguments import (
     clamp_positions,
     is_concrete,
 )
+from jaxops.core.casts import nan_unless
+from jaxops.core.chains import finite_max
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.ops.parameters import as_optional_parameter, as_parameter
@@ -28,7 +32,19 @@ from jaxops.ops.sequence_batch import (
     over_batch,
     within_lengths,
 )
-from jaxops.xla.crf import best_path, finite_max, log_sum_exp, messages
+from jaxops.reference import crf as reference
+from jaxops.xla.crf import summed_paths, viterbi
+
+
+def _layout(marginals: bool = False) -> dispatch.Layout:
+    scores, steps = ("batch", None, None), ("batch", None)
+    shared = {"transitions": (None, None), "start": (None,), "end": (None,)}
+    outputs = [scores] if marginals else [steps, ("batch",)]
+    return {"emissions": scores, "valid": steps, **shared}, outputs
+
+
+_BEST_PATH = dispatch.Op(reference.best_path, viterbi, _layout)
+_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout, opaque=False)
 
 
 class CRFDecodeResult(NamedTuple):
@@ -54,15 +70,15 @@ def crf_decode(
     end: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    implementation: Implementation | None = None,
 ) -> CRFDecodeResult:
     """Finds the tags y with the highest score, by Viterbi's algorithm.
 
         score(y) = start[y[0]] + sum(emissions[t, y[t]]) + sum(transitions[y[t-1], y[t]])
                    + end[y[-1]]
 
-    A score of -inf forbids. Ties take the lowest tag, from the last step back. Sums are taken in
-    at least float32, and the score has the type of `emissions`. Its gradient counts the uses of
-    each term on the path returned.
+    A score of -inf forbids. Ties take the lowest tag, from the last step back. The score is at
+    least float32. Its gradient counts the uses of each term on the path returned.
 
     Args:
         emissions: [..., T, N] for N tags.
@@ -72,6 +88,7 @@ def crf_decode(
         lengths: [...]. Later steps are masked.
         mask: boolean, broadcast to [..., T]. A step where it is false is skipped as if it were cut
             out, wherever it lies and even if it holds NaN.
+        implementation: "xla" or "reference"; by default the first that can take the call.
 
     Returns:
         `tags` [..., T], -1 at masked steps, and `score` [...]. An empty sequence scores 0, and one
@@ -85,7 +102,7 @@ def crf_decode(
         ([0, 0, 0], 2.0)
     """
     operands = _read(emissions, transitions, start, end, lengths, mask)
-    return CRFDecodeResult(*_crf(*operands, None, task=_decode))
+    return CRFDecodeResult(*_crf(*operands, None, task=_decode, implementation=implementation))
 
 
 @accepts_foreign
@@ -98,6 +115,7 @@ def crf_log_likelihood(
     end: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """Returns the log-probability of `tags`: score(tags) - log(sum over y of exp(score(y))).
 
@@ -109,7 +127,7 @@ def crf_log_likelihood(
             range raises, and a traced one gives NaN.
 
     Returns:
-        [...], of the type of `emissions`. An empty sequence gives 0. Forbidden tags give -inf,
+        [...], at least float32. An empty sequence gives 0. Forbidden tags give -inf,
         with finite gradients.
 
     Example:
@@ -119,7 +137,9 @@ def crf_log_likelihood(
     """
     scores, lengths, flags = _read(emissions, transitions, start, end, lengths, mask)
     tags = _read_tags(tags, scores.emissions.shape, lengths, mask)
-    return _crf(scores, lengths, flags, tags, task=_log_likelihood)[0]
+    return _crf(scores, lengths, flags, tags, task=_log_likelihood, implementation=implementation)[
+        0
+    ]
 
 
 @accepts_foreign
@@ -131,6 +151,7 @@ def crf_marginals(
     end: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """Returns the probability of each tag at each step, by the forward-backward algorithm.
 
@@ -148,7 +169,12 @@ def crf_marginals(
                [0.5 , 0.5 ],
                [0.75, 0.25]], dtype=float32)
     """
-    return _crf(*_read(emissions, transitions, start, end, lengths, mask), None, task=_marginals)[0]
+    return _crf(
+        *_read(emissions, transitions, start, end, lengths, mask),
+        None,
+        task=_marginals,
+        implementation=implementation,
+    )[0]
 
 
 def as_emissions(emissions: Any, name: str) -> Array:
@@ -179,7 +205,7 @@ def _read(
 def _read_tags(tags: Any, shape: tuple[int, ...], lengths: Any, mask: Any) -> Any:
     tags = as_positions(tags, "tags")
     check_broadcasts_to(tags.shape, shape[:-1], "tags", "[..., T]")
-    if is_concrete((tags, lengths, mask)):
+    if is_concrete((tags, lengths, mask)) and not any(map(jax.export.is_symbolic_dim, shape)):
         used = np.broadcast_to(True if mask is None else np.asarray(mask), shape[:-1])
         if lengths is not None:
             used = used & (np.arange(shape[-2]) < lengths[..., None])
@@ -199,10 +225,13 @@ def _crf(
     mask: Array | None,
     tags: Array | None,
     *,
-    task: Callable[[_Scores, Array, Any], Sequence[Array]],
+    task: Callable[[_Scores, Array, Any, Implementation | None], Sequence[Array]],
+    implementation: Implementation | None,
 ) -> Sequence[Array]:
     """Runs `task` on one batch axis, with no optional score, no NaN in padding and some step."""
     shape, dtype = scores.emissions.shape, scores.emissions.dtype
+    if task is not _marginals:  # A score grows with the length; a probability does not.
+        dtype = accumulation_dtype(dtype)
     batch, (steps, n) = shape[:-2], shape[-2:]
     wide = accumulation_dtype(*(x.dtype for x in jax.tree.leaves(scores)))
 
@@ -215,9 +244,11 @@ def _crf(
         shared = [jnp.zeros(n, wide) if x is None else x.astype(wide) for x in shared]
         if steps == 0:  # One masked step stands in for none.
             emissions, valid, tags = jax.tree.map(
-                lambda x: jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype), (emissions, valid, tags)
+                lambda x: jnp.zeros((x.shape[0], 1, *x.shape[2:]), x.dtype),
+                (emissions, valid, tags),
             )
-        results = task(*vary_like((_Scores(emissions, *shared), valid, tags)))
+        wide_scores, valid, tags = vary_like((_Scores(emissions, *shared), valid, tags))
+        results = task(wide_scores, valid, tags, implementation)
         results = [y[:, :steps] if y.ndim > 1 else y for y in results]
         return [y.astype(dtype) if y.dtype == wide else y for y in results]
 
@@ -231,9 +262,11 @@ def _crf(
     )
 
 
-def _decode(scores: _Scores, valid: Array, _: None) -> tuple[Array, Array]:
-    emissions, *others = lax.stop_gradient(scores)
-    tags, score = best_path(emissions, valid, *others)
+def _decode(
+    scores: _Scores, valid: Array, _: None, implementation: Implementation | None
+) -> tuple[Array, Array]:
+    operands = lax.stop_gradient(scores)._asdict() | {"valid": valid}
+    tags, score = dispatch.run(_BEST_PATH, "crf_decode", operands, implementation)
 
     # The score is known already, and only its derivative needs the terms along the path.
     @with_current_settings
@@ -246,27 +279,29 @@ def _decode(scores: _Scores, valid: Array, _: None) -> tuple[Array, Array]:
     return jnp.where(valid, tags, -1), score
 
 
-def _log_likelihood(scores: _Scores, valid: Array, tags: Array) -> tuple[Array]:
-    scores, n = _centred(scores), len(scores.transitions)
+def _log_likelihood(
+    scores: _Scores, valid: Array, tags: Array, implementation: Implementation | None
+) -> tuple[Array]:
+    scores, n = _centred(scores), scores.transitions.shape[0]
     tags = clamp_positions(tags, -1, n)
     unknown = (valid & ((tags < 0) | (tags == n))).any(1)
-    _, shifts, last = messages(scores.emissions, valid, scores.transitions, scores.start)
-    rest = jnp.where(valid.any(1), log_sum_exp(last + scores.end, axis=1), 0)
+    operands = scores._asdict() | {"valid": valid}
+    shifts, rest = dispatch.run(
+        _SUMMED_PATHS, "crf_log_likelihood", operands, implementation, marginals=False
+    )
+    rest = jnp.where(valid.any(1), rest, 0)
     # Step by step, since the two totals grow with length and their difference need not.
-    terms = _step_scores(scores, valid, jnp.clip(tags, 0, n - 1)) - jnp.where(valid, shifts, 0)
+    terms = _step_scores(scores, valid, jnp.clip(tags, 0, n - 1)) - shifts
     # Where every path is forbidden the terms sum to -inf, and that is the result.
     result = terms.sum(1) - jnp.where(rest == -jnp.inf, 0, rest)
-    return (jnp.where(unknown, jnp.nan, result),)
+    return (nan_unless(~unknown, result),)
 
 
-def _marginals(scores: _Scores, valid: Array, _: None) -> tuple[Array]:
-    emissions, transitions, start, end = _centred(scores)
-    before = messages(emissions, valid, transitions, start)[0]
-    after = messages(emissions, valid, transitions.T, end, reverse=True)[0]
-    logits = jnp.where(valid[:, :, None], before + emissions + after, -jnp.inf)
-    weights = jnp.exp(logits - finite_max(logits, axis=2))
-    total = weights.sum(2, keepdims=True)
-    return (weights / jnp.where(total == 0, 1, total),)
+def _marginals(
+    scores: _Scores, valid: Array, _: None, implementation: Implementation | None
+) -> Sequence[Array]:
+    operands = _centred(scores)._asdict() | {"valid": valid}
+    return dispatch.run(_SUMMED_PATHS, "crf_marginals", operands, implementation, marginals=True)
 
 
 def _centred(scores: _Scores) -> _Scores:

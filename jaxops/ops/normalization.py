@@ -2,18 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, overload
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import dispatch, sharding
-from jaxops.core.arguments import as_array, check_broadcasts_to, static_float
+from jaxops.core import dispatch
+from jaxops.core.arguments import (
+    as_real,
+    broadcasts_to,
+    check_broadcasts_to,
+    static_flag,
+    static_float,
+)
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.moments import lowered_to_float
 from jaxops.core.preference import Implementation
-from jaxops.core.tracing import compiled
-from jaxops.ops.reductions.arguments import Axis, axis_labels, inexact_dtype, read_slices
+from jaxops.core.tracing import compiled_inline
+from jaxops.ops.reductions.arguments import (
+    Axis,
+    Slices,
+    at_rank,
+    axis_labels,
+    inexact_dtype,
+    read_slices,
+)
 from jaxops.reference import normalization as reference
 from jaxops.xla import normalization as xla
 
@@ -26,20 +40,13 @@ class LayerNormResult(NamedTuple):
     variance: Array
 
 
-def _signature(
-    x: Array, *_: Any, axes: tuple[int, ...], epsilon: float, centered: bool
-) -> sharding.Signature:
+def _layout(x: Array, axes: tuple[int, ...], centered: bool) -> dispatch.Layout:
     labels, kept = axis_labels(x.ndim, axes)
-    whole = (None,) * len(axes)
-    return sharding.Signature((labels, whole, whole), (labels, kept, kept)[: 3 if centered else 1])
+    operands = dict.fromkeys(("x", "scale", "bias", "where"), labels)
+    return operands, (labels, kept, kept)[: 3 if centered else 1]
 
 
-_OP = dispatch.Op(
-    reference=reference.normalize,
-    xla=dispatch.Kernel(xla.forward, xla.backward),
-    signature=_signature,
-    pallas="pallas_kernels.normalization",
-)
+_OP = dispatch.Op(reference.normalize, xla, _layout, "pallas_kernels.normalization")
 
 
 @overload
@@ -52,6 +59,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     return_stats: Literal[False] = False,
     implementation: Implementation | None = None,
+    where: ArrayLike | None = None,
 ) -> Array: ...
 
 
@@ -65,6 +73,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     return_stats: Literal[True],
     implementation: Implementation | None = None,
+    where: ArrayLike | None = None,
 ) -> LayerNormResult: ...
 
 
@@ -78,6 +87,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     return_stats: bool = False,
     implementation: Implementation | None = None,
+    where: ArrayLike | None = None,
 ) -> Array | LayerNormResult:
     """Returns `(x - mean) / sqrt(variance + epsilon) * scale + bias` over each slice.
 
@@ -86,12 +96,15 @@ def layer_norm(
 
     Args:
         x: real numbers. Integers and booleans become the default floating-point type.
-        scale: broadcasts to the shape of the normalized axes, in ascending order. None is 1.
+        scale: broadcasts to the shape of the normalized axes, in ascending order, or else to that
+            of `x`, which gives each head, channel or example its own. None is 1.
         bias: likewise. None is 0.
         axis: the axis or axes that make up a slice. None stands for all.
         epsilon: a static number, at least 0.
         return_stats: whether to return the statistics too.
         implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
+            the statistics nor a gradient, even if it is NaN. Over nothing, the statistics are 0.
 
     Returns:
         `y`, of the shape and type of `x`, or `(y, mean, variance)`. The statistics lack the
@@ -103,8 +116,9 @@ def layer_norm(
         >>> tuple(round(value, 3) for value in y.tolist())
         (-1.342, -0.447, 0.447, 1.342)
     """
+    return_stats = static_flag(return_stats, "return_stats")
     outputs = _check_and_normalize(
-        "layer_norm", x, scale, bias, axis, epsilon, return_stats, implementation
+        "layer_norm", x, scale, bias, where, axis, epsilon, return_stats, implementation
     )
     return LayerNormResult(*outputs) if return_stats else outputs[0]
 
@@ -117,6 +131,7 @@ def rms_norm(
     axis: Axis = -1,
     epsilon: float = 1e-6,
     implementation: Implementation | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """Returns `x / sqrt(mean(x ** 2) + epsilon) * scale` over each slice.
 
@@ -126,7 +141,9 @@ def rms_norm(
         >>> jaxops.rms_norm(jnp.array([1760, -1760], jnp.float16)).tolist()
         [1.0, -1.0]
     """
-    return _check_and_normalize("rms_norm", x, scale, None, axis, epsilon, False, implementation)[0]
+    return _check_and_normalize(
+        "rms_norm", x, scale, None, where, axis, epsilon, False, implementation
+    )[0]
 
 
 def _check_and_normalize(
@@ -134,42 +151,48 @@ def _check_and_normalize(
     x: ArrayLike,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
+    where: ArrayLike | None,
     axis: Axis,
     epsilon: float,
     return_stats: bool,
     implementation: Implementation | None,
 ) -> Sequence[Array]:
-    slices = read_slices(name, x, axis, None, real=True)
+    slices = read_slices(name, x, axis, where, real=True)
     epsilon = static_float(epsilon, "epsilon")
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least 0, got {epsilon}; try 1e-5")
     return _normalize(
         slices.x,
-        _read_parameter(scale, "scale", slices.shape),
-        _read_parameter(bias, "bias", slices.shape),
+        _read_parameter(scale, "scale", slices),
+        _read_parameter(bias, "bias", slices),
+        slices.where,
         name=name,
         axes=slices.axes,
         epsilon=epsilon,
-        return_stats=bool(return_stats),
+        return_stats=return_stats,
         implementation=implementation,
     )
 
 
-def _read_parameter(parameter: ArrayLike | None, name: str, shape: Sequence[int]) -> Array | None:
+def _read_parameter(parameter: ArrayLike | None, name: str, slices: Slices) -> Array | None:
+    """Returns a scale or bias at the rank of `x`."""
     if parameter is None:
         return None
-    parameter = as_array(parameter, name)
-    if jnp.issubdtype(parameter.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} must be real, got {parameter.dtype}; pass {name}.real")
-    check_broadcasts_to(parameter.shape, shape, name, "the shape of the normalized axes")
-    return parameter
+    parameter, (x, _, axes) = as_real(parameter, name), slices
+    if broadcasts_to(parameter.shape, slices.shape):
+        sizes = dict(zip(reversed(axes), reversed(parameter.shape), strict=False))
+        return parameter.reshape([sizes.get(a, 1) for a in range(x.ndim)])
+    form = f"the shape of the normalized axes = {slices.shape}, or to x.shape"
+    check_broadcasts_to(parameter.shape, x.shape, name, form)
+    return at_rank(parameter, x.ndim)
 
 
-@compiled
+@compiled_inline
 def _normalize(
     x: Array,
     scale: Array | None,
     bias: Array | None,
+    where: Array | None,
     *,
     name: str,
     axes: tuple[int, ...],
@@ -177,11 +200,20 @@ def _normalize(
     return_stats: bool,
     implementation: Implementation | None,
 ) -> Sequence[Array]:
-    shape = [x.shape[a] for a in axes]
-    parameters = [None if p is None else jnp.broadcast_to(p, shape) for p in (scale, bias)]
-    operands = tuple(a if a is None else a.astype(inexact_dtype(a.dtype)) for a in (x, *parameters))
-    centered = name == "layer_norm"
-    outputs = dispatch.run(
-        _OP, name, operands, implementation, axes=axes, epsilon=epsilon, centered=centered
+    where, centered, peak = at_rank(where, x.ndim), name == "layer_norm", None
+    if centered:
+        x, peak = lowered_to_float(x, where, axes)
+    numbers = {"x": x, "scale": scale, "bias": bias}
+    operands = jax.tree.map(lambda a: a.astype(inexact_dtype(a.dtype)), tuple(numbers.values()))
+    y, *stats = dispatch.run(
+        _OP,
+        name,
+        dict(zip(numbers, operands, strict=True), where=where),
+        implementation,
+        axes=axes,
+        epsilon=epsilon,
+        centered=centered,
     )
-    return outputs if return_stats else outputs[:1]
+    if peak is not None:
+        stats[0] += peak.squeeze(axes)
+    return [y, *stats] if return_stats else [y]

@@ -1,5 +1,10 @@
 """Rotary position embeddings."""
 
+import functools
+import math
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -7,7 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxops.core import arguments
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.tracing import compiled
+from jaxops.core.tracing import compiled, with_current_settings
+from jaxops.ops.rope_frequencies import RopeFrequencies
 
 
 @accepts_foreign
@@ -16,18 +22,21 @@ def rope(
     positions: ArrayLike,
     *,
     base: float = 10000.0,
-    frequencies: ArrayLike | None = None,
+    frequencies: ArrayLike | RopeFrequencies | None = None,
     interleaved: bool = False,
 ) -> Array:
     """Rotates pair i of each head's features by the angle `position * frequencies[i]`.
 
-    Angles are at least float32, whatever the type of `x`. The result has the type of `x`.
+    Angles are taken in float64, so a far position is as exact as a near one. Positions and
+    frequencies that are Python numbers or NumPy arrays keep their 64 bits. The result has the type
+    of `x`.
 
     Args:
         x: `[..., T, N, H]`.
         positions: broadcasts to `[..., T]`. Integers, or real numbers for interpolated positions.
         base: sets the default frequencies, `base ** (-2 * i / H)`, for which H must be even.
         frequencies: `[F]`, in radians a position. The first 2F features turn; the rest stay.
+            The result of `rope_frequencies` also scales them by its `attention_factor`.
         interleaved: pairs features 2i and 2i + 1, as GPT-J does. The default pairs i and i + F,
             as Llama does in Hugging Face's layout.
 
@@ -36,15 +45,17 @@ def rope(
         >>> jaxops.rope(x, [1], frequencies=[np.pi / 2]).round(3).astype(int).tolist()
         [[[0, 1]]]
     """
-    x, positions = arguments.as_floating(x, "x"), arguments.as_array(positions, "positions")
+    x, places = arguments.as_floating(x, "x"), _read_exact(positions, "positions")
     if x.ndim < 3:
         raise ValueError(
             f"x must have shape [..., T, N, H], got {x.shape}; for one head, add an axis of size 1"
         )
-    if positions.dtype == bool or jnp.iscomplexobj(positions):
-        raise TypeError(f"positions must be real numbers, got {positions.dtype}; pass integers")
-    arguments.check_broadcasts_to(positions.shape, x.shape[:-2], "positions", "[..., T]")
-    size = x.shape[-1]
+    if places.dtype == bool:
+        raise TypeError("positions must be real numbers, got bool; pass integers")
+    arguments.check_broadcasts_to(places.shape, x.shape[:-2], "positions", "[..., T]")
+    size, factor = x.shape[-1], None
+    if isinstance(frequencies, RopeFrequencies):
+        frequencies, factor = frequencies
     if frequencies is None:
         base = arguments.static_float(base, "base")
         if not base > 0:
@@ -55,22 +66,67 @@ def rope(
                 "pass frequencies to rotate an even part of it"
             )
         frequencies = base ** (-np.arange(0, size, 2) / size)
-        frequencies = frequencies.astype(arguments.accumulation_dtype(x.dtype))
-    frequencies = arguments.as_array(frequencies, "frequencies")
-    if frequencies.ndim != 1 or 2 * frequencies.size > size:
+    rates = _read_exact(frequencies, "frequencies")
+    if rates.ndim != 1 or 2 * rates.size > size:
         raise ValueError(
             f"frequencies must have shape [F] with 2F at most the head size {size}, got "
-            f"{frequencies.shape}; give one for each pair of features"
+            f"{rates.shape}; give one for each pair of features"
         )
-    return _rope(x, positions, frequencies, interleaved=bool(interleaved))
+    interleaved = arguments.static_flag(interleaved, "interleaved")
+    return _rope(x, _terms(places), _terms(rates), factor, interleaved=interleaved)
+
+
+def _read_exact(x: Any, name: str) -> Any:
+    x = (arguments.as_array if isinstance(x, jax.Array) else arguments.as_exact)(x, name)
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"{name} must be real numbers, got {x.dtype}; pass {name}.real")
+    return x
+
+
+def _terms(x: Any) -> list[Any]:
+    """Returns arrays that add up to `x`, and that JAX takes whole even without 64-bit mode."""
+    if not isinstance(x, np.ndarray) or x.itemsize < 8:
+        return [x]
+    terms, rest = [], x.astype(np.float64)
+    for _ in range(3):
+        terms.append(np.asarray(rest, np.float32))
+        rest = rest - np.where(np.isfinite(rest), terms[-1], 0)
+    return terms
+
+
+def _angles(positions: list[Array], frequencies: list[Array], dtype: Any) -> Array:
+    """Returns `[..., T, 1, F]` in [-pi, pi], where `dtype` has digits enough for them."""
+
+    def total(terms: list[Array], dtype: Any) -> Array:
+        return sum((x.astype(dtype) for x in terms[1:]), terms[0].astype(dtype))
+
+    def product(positions: list[Array], frequencies: list[Array], dtype: Any) -> Array:
+        return total(positions, dtype)[..., None, None] * total(frequencies, dtype)
+
+    @jax.custom_jvp
+    def wrapped(positions: list[Array], frequencies: list[Array]) -> Array:
+        with jax.enable_x64(True):
+            angles = product(positions, frequencies, jnp.float64)
+            return (angles - math.tau * lax.round(angles / math.tau)).astype(dtype)
+
+    @wrapped.defjvp
+    @with_current_settings
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        plain = functools.partial(product, dtype=dtype)
+        return wrapped(*primals), jax.jvp(plain, primals, tangents)[1]
+
+    return wrapped(positions, frequencies)
 
 
 @compiled
-def _rope(x: Array, positions: Array, frequencies: Array, *, interleaved: bool) -> Array:
-    dtype, pairs = arguments.accumulation_dtype(x.dtype), frequencies.size
-    angles = positions.astype(dtype)[..., None, None] * frequencies.astype(dtype)
+def _rope(
+    x: Array, positions: list[Array], frequencies: list[Array], factor: Any, *, interleaved: bool
+) -> Array:
+    dtype, pairs = arguments.accumulation_dtype(x.dtype), frequencies[0].size
+    angles = _angles(positions, frequencies, dtype)
+    gain = 1 if factor is None else jnp.asarray(factor, dtype)
     # Unless they are stored, XLA computes the sines again for every head.
-    cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    cos, sin = lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
     turned, rest = x[..., : 2 * pairs].astype(dtype), x[..., 2 * pairs :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, -1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)

@@ -1,31 +1,26 @@
 """Softmax, log-softmax and log-sum-exp."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import dispatch, sharding
+from jaxops.core import dispatch
+from jaxops.core.arguments import static_flag
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.moments import lowered_to_float
 from jaxops.core.preference import Implementation
-from jaxops.core.tracing import compiled
-from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, inexact_dtype, read_slices
+from jaxops.core.tracing import compiled_inline
+from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
 from jaxops.reference import softmax as reference
 from jaxops.xla import softmax as xla
 
 
-def _signature(x: Array, _: Any, *, kind: str, axes: tuple[int, ...]) -> sharding.Signature:
+def _layout(x: Array, kind: str, axes: tuple[int, ...]) -> dispatch.Layout:
     labels, kept = axis_labels(x.ndim, axes)
-    return sharding.Signature((labels, labels), (kept if kind == "logsumexp" else labels,))
+    return {"x": labels, "where": labels}, (kept if kind == "logsumexp" else labels,)
 
 
-_OP = dispatch.Op(
-    reference=reference.softmax,
-    xla=dispatch.Kernel(xla.forward, xla.backward),
-    signature=_signature,
-    pallas="pallas_kernels.softmax",
-)
+_OP = dispatch.Op(reference.softmax, xla, _layout, "pallas_kernels.softmax")
 
 
 @accepts_foreign
@@ -101,12 +96,12 @@ def logsumexp(
         where,
         kind="logsumexp",
         axes=axes,
-        keepdims=bool(keepdims),
+        keepdims=static_flag(keepdims, "keepdims"),
         implementation=implementation,
     )
 
 
-@compiled
+@compiled_inline
 def _run(
     x: Array,
     where: Array | None,
@@ -116,6 +111,9 @@ def _run(
     implementation: Implementation | None,
     keepdims: bool = False,
 ) -> Array:
-    operands = (x.astype(inexact_dtype(x.dtype)), at_rank(where, x.ndim))
-    (y,) = dispatch.run(_OP, kind, operands, implementation, kind=kind, axes=axes)
+    where = at_rank(where, x.ndim)
+    x, peak = lowered_to_float(x, where, axes)
+    (y,) = dispatch.run(_OP, kind, {"x": x, "where": where}, implementation, kind=kind, axes=axes)
+    if kind == "logsumexp" and peak is not None:
+        y += peak.squeeze(axes)
     return jnp.expand_dims(y, axes) if keepdims else y

@@ -1,6 +1,7 @@
 """Strided views of flat buffers: their checks, their joint reduction, and reads and writes."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from jaxops.core.arguments import static_int
 # Up to about this stride, rewriting a vector's whole span is as fast as a scatter, and needs no
 # array of indices. Beyond it the span's length dominates.
 _DENSE_STRIDE = 8
+# NumPy's search for a shared address can take exponential time. This many steps take milliseconds.
+_MOST_CANDIDATES = 10**5
+# Marking this many addresses takes about a second.
+_WIDEST_MARKED = 2**28
 
 
 @jax.tree_util.register_static
@@ -77,7 +82,7 @@ def check_inside(view: Any, name: str, size: int) -> None:
 
 
 def overlap(a: Pattern, b: Pattern) -> bool:
-    """Tells exactly whether two views share an address."""
+    """Tells exactly whether two views share an address, or raises if that would take long."""
     if 0 in (*a.shape, *b.shape):
         return False
     # NumPy solves the integer problem from the strides alone; the memory is never touched.
@@ -88,7 +93,33 @@ def overlap(a: Pattern, b: Pattern) -> bool:
         shape, strides = [n for n, _ in axes], [s for _, s in axes]
         return np.ndarray(shape, np.uint8, memory, view.offset, strides)
 
-    return np.shares_memory(array(a), array(b))
+    try:
+        return np.shares_memory(array(a), array(b), max_work=_MOST_CANDIDATES)
+    except np.exceptions.TooHardError:
+        return _marks_overlap(a, b)
+
+
+def _marks_overlap(a: Pattern, b: Pattern) -> bool:
+    """Marks each view's addresses as the bits of one integer, in time linear in their span."""
+    (lows, highs) = zip(_extent(a), _extent(b), strict=True)
+    if max(highs) - min(lows) > _WIDEST_MARKED:
+        raise ValueError(
+            f"cannot tell in good time whether the target overlaps itself or the source: {a} and "
+            f"{b} interleave over too many addresses; split the update, or pass a source_buffer"
+        )
+
+    def marks(view: Pattern, low: int) -> int:
+        bits = 1 << (low - min(lows))
+        for size, stride in sorted(
+            zip(view.shape, map(abs, view.strides), strict=True), key=math.prod
+        ):
+            covered = 1
+            while covered < size:
+                more = min(covered, size - covered)
+                bits, covered = bits | bits << more * stride, covered + more
+        return bits
+
+    return bool(marks(a, lows[0]) & marks(b, lows[1]))
 
 
 def overlaps_itself(view: Pattern) -> bool:

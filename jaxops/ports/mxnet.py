@@ -16,10 +16,12 @@ from jaxops.core.arguments import (
     as_floating,
     as_positions,
     check_broadcasts_to,
+    read_enum,
     static_flag,
     static_int,
 )
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.enums import OpReqType
 from jaxops.ops.parameters import as_parameter, positive_size
@@ -57,7 +59,7 @@ def div_sqrt_dim(
         >>> jaxops.div_sqrt_dim(jnp.arange(-3, 4)).tolist()
         [-1, -1, 0, 0, 0, 1, 1]
     """
-    x, req = as_array(x, "x"), OpReqType.parse(req)
+    x, req = as_array(x, "x"), read_enum(OpReqType, req, "req")
     if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"x must hold real numbers, got {x.dtype}; cast it to jnp.float32")
     if x.ndim == 0:
@@ -147,7 +149,7 @@ def interleaved_matmul_encdec_valatt(kv: ArrayLike, att: ArrayLike, *, heads: in
     """
     heads = positive_size(heads, "heads")
     kv = _read_interleaved(kv, "kv", heads, 2)
-    att = as_parameter(att, "att", "[B * H, T, S]", (kv.shape[1] * heads, None, len(kv)))
+    att = as_parameter(att, "att", "[B * H, T, S]", (kv.shape[1] * heads, None, kv.shape[0]))
     return _valatt(kv, att, heads=heads, parts=2)
 
 
@@ -186,7 +188,13 @@ def _valatt(v: Array, att: Array, *, heads: int, parts: int) -> Array:
 
 @accepts_foreign
 def sldwin_atten_score(
-    query: ArrayLike, key: ArrayLike, dilation: ArrayLike, *, w: int, symmetric: bool
+    query: ArrayLike,
+    key: ArrayLike,
+    dilation: ArrayLike,
+    *,
+    w: int,
+    symmetric: bool,
+    implementation: Implementation | None = None,
 ) -> Array:
     """Returns `out[t, h, j] = query[t, h] . key[p, h]` for `p = t + dilation[h] * (j - w)`.
 
@@ -199,6 +207,7 @@ def sldwin_atten_score(
         dilation: [H], integers of at least 1.
         w: how many slots lie before a step's own.
         symmetric: whether as many lie after it. There are W = 2w + 1 slots if so, else w + 1.
+        implementation: "xla" or "reference"; by default the faster.
 
     Returns:
         [..., T, H, W].
@@ -211,12 +220,20 @@ def sldwin_atten_score(
     """
     query, dilation, w, slots = _read_window(query, "query", "D", dilation, w, symmetric)
     key = as_parameter(key, "key", "[..., T, H, D]", query.shape)
-    return window_product(query, key, dilation, which="score", w=w, slots=slots)
+    return window_product(
+        query, key, dilation, which="score", w=w, slots=slots, implementation=implementation
+    )
 
 
 @accepts_foreign
 def sldwin_atten_context(
-    score: ArrayLike, value: ArrayLike, dilation: ArrayLike, *, w: int, symmetric: bool
+    score: ArrayLike,
+    value: ArrayLike,
+    dilation: ArrayLike,
+    *,
+    w: int,
+    symmetric: bool,
+    implementation: Implementation | None = None,
 ) -> Array:
     """Returns `out[t, h] = sum_j score[t, h, j] * value[p, h]`, over the p that are in range.
 
@@ -225,7 +242,9 @@ def sldwin_atten_context(
     """
     score, dilation, w, slots = _read_window(score, "score", "W", dilation, w, symmetric)
     value = as_parameter(value, "value", "[..., T, H, D]", (*score.shape[:-1], None))
-    return window_product(score, value, dilation, which="context", w=w, slots=slots)
+    return window_product(
+        score, value, dilation, which="context", w=w, slots=slots, implementation=implementation
+    )
 
 
 @accepts_foreign
@@ -247,8 +266,10 @@ def _read_window(
 ) -> tuple[Array, Any, int, int]:
     """Checks `x`, whose last axis is "D" or "W"; returns it, the dilation, w and W."""
     x, w = as_floating(x, name), static_int(w, "w")
-    if w < 0:
-        raise ValueError(f"w must be at least 0, got {w}; it counts the slots before a step's own")
+    if not 0 <= w < 2**30:
+        raise ValueError(
+            f"w must be at least 0 and below 2**30, got {w}; it counts the earlier slots"
+        )
     slots = 2 * w + 1 if static_flag(symmetric, "symmetric") else w + 1
     if x.ndim < 3:
         raise ValueError(f"{name} must have shape [..., T, H, {last}], got {x.shape}")

@@ -21,21 +21,19 @@ from jaxops.core.arguments import (
     check_broadcasts_to,
     static_float,
 )
+from jaxops.core.cells import Activation, gru_reset, gru_update, lstm_cell
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
 from jaxops.ops.crf import as_emissions
 from jaxops.ops.normalization import layer_norm
 from jaxops.ops.parameters import as_optional_parameter, as_parameter
-from jaxops.ops.recurrent.cells import (
-    Activation,
-    activation_name,
-    gru_reset,
-    gru_update,
-    lstm_cell,
-)
+from jaxops.ops.recurrent.activations import activation_name
 from jaxops.ops.sequence_batch import over_batch
 
 __all__ = [
+    "CellResult",
+    "RowNormResult",
+    "TrellisResult",
     "crfdecoding",
     "gruh1",
     "gruhtpart1",
@@ -197,7 +195,7 @@ def _read_scalar_and_vector(a: Any, x: Any) -> list[Array]:
 
 def _check_broadcast(**shapes: tuple[int, ...]) -> None:
     try:
-        np.broadcast_shapes(*shapes.values())
+        jnp.broadcast_shapes(*shapes.values())
     except ValueError:
         raise ValueError(
             f"{' and '.join(shapes)} must broadcast, got {shapes}; give each axis one size or 1"
@@ -369,7 +367,7 @@ def _trellis(emission: Array, transition: Array) -> TrellisResult:
             return (jnp.take_along_axis(sums, track[:, None], 1)[:, 0], track), (alpha, carry[1])
 
         emission, transition = emission.astype(wide), transition.astype(wide)
-        start = jnp.broadcast_to(transition[0], (len(emission), emission.shape[2]))
+        start = jnp.broadcast_to(transition[0], (emission.shape[0], emission.shape[2]))
         first = start, jnp.full_like(start, -1, int)
         alpha, track = lax.scan(step, first, emission.swapaxes(0, 1))[1]
         return [alpha.swapaxes(0, 1).astype(dtype), track.swapaxes(0, 1)]

@@ -1,7 +1,5 @@
 """Attention with the whole matrix of logits in memory."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,21 +8,22 @@ from jaxops.core.arguments import accumulation_dtype
 
 
 def attention(
+    *,
     query: Array,
     key: Array,
     value: Array,
     key_start: Array,
     key_end: Array,
-    bias: Array | None,
-    mask: Array | None,
-    sinks: Array | None,
-    dropout_seeds: Array | None,
-    *,
     scale: float,
-    soft_cap: float | None,
-    dropout_rate: float,
     heads_first: bool,
-    **_: Any,
+    unrounded: bool,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    sinks: Array | None = None,
+    dropout_seeds: Array | None = None,
+    traced_scale: Array | None = None,
+    soft_cap: float | None = None,
+    dropout_rate: float = 0.0,
 ) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
@@ -43,6 +42,8 @@ def attention(
     live, seen = visible.any(-1)[..., None], visible.any(-2)[..., None]
     q, k, v = jnp.where(live, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
 
+    if traced_scale is not None:
+        q *= traced_scale[..., None, None]
     logits = jnp.einsum("...th,...sh->...ts", q * scale, k)
     if soft_cap is not None:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
@@ -61,6 +62,7 @@ def attention(
         keep = dropout.keep_mask(dropout_seeds, q.shape[-2], k.shape[-2], dropout_rate)
         probabilities = dropout.drop(probabilities, keep, dropout_rate)
 
-    out = jnp.where(live, jnp.einsum("...ts,...sh->...th", probabilities, v), 0).astype(query.dtype)
+    out = jnp.where(live, jnp.einsum("...ts,...sh->...th", probabilities, v), 0)
+    out = out if unrounded else out.astype(query.dtype)
     lse = jnp.where(empty, -jnp.inf, top + jnp.log(total))[..., 0]
     return (out, lse) if heads_first else (out.swapaxes(-2, -3), lse.swapaxes(-1, -2))

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
+def product(
+    *, a: Array, b: Array, dilation: Array, inside: Array, which: str, w: int
+) -> tuple[Array]:
+    """Returns the "score" of queries and keys, or the "context" of weights and values."""
+    return ((_score if which == "score" else _context)(a, b, dilation, inside, w),)
+
+
+def _score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
     """Returns each query's products with the keys in its window, [B, T, H, W]."""
 
     @jax.checkpoint  # Else a gradient keeps a copy of the keys for each slot.
@@ -19,7 +26,7 @@ def score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> A
     return jnp.where(inside, jnp.moveaxis(lax.map(slot, jnp.arange(inside.shape[2])), 0, -1), 0)
 
 
-def context(weights: Array, value: Array, dilation: Array, inside: Array, w: int) -> Array:
+def _context(weights: Array, value: Array, dilation: Array, inside: Array, w: int) -> Array:
     """Returns the weighted sum of the values in each window, [B, T, H, D]."""
 
     @jax.checkpoint

@@ -6,14 +6,17 @@ from jax import Array, lax
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.extremes import extreme
 from jaxops.core.moments import masked
+from jaxops.core.reductions import MAX
 
 
-def softmax(x: Array, where: Array | None, *, kind: str, axes: tuple[int, ...]) -> tuple[Array]:
+def softmax(
+    *, x: Array, kind: str, axes: tuple[int, ...], where: Array | None = None
+) -> tuple[Array]:
     """Returns the result of `kind`. A log-sum-exp drops the axes, and is at least float32."""
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
-    peak = extreme(lax.stop_gradient(logits), True, axes, -jnp.inf)
+    peak = extreme(lax.stop_gradient(logits), MAX, axes)
     empty = peak == -jnp.inf
-    shifted = jnp.where(empty, -jnp.inf, logits - peak)
+    shifted = jnp.where(empty, -jnp.inf, logits - jnp.where(empty, 0, peak))
     total = jnp.where(empty, 1, jnp.exp(shifted).sum(axes, keepdims=True))
     if kind == "logsumexp":
         return (jnp.where(jnp.isinf(peak), peak, peak + jnp.log(total)).squeeze(axes),)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import average, pivot, safe_divisor
+from jaxops.core.moments import average, masked, pivot, safe_divisor
 from jaxops.xla.passes import separate_copies
 
 
@@ -26,30 +26,47 @@ class Moments(NamedTuple):
 
 
 def moments(
-    x: Array, unit: Array | None, axes: tuple[int, ...], centered: bool, on_cpu: bool
+    x: Array,
+    where: Array | None,
+    unit: Array | None,
+    axes: tuple[int, ...],
+    centered: bool,
+    stored: bool,
 ) -> Moments:
-    """Returns the moments of `x * unit`, keeping the axes. None stands for 1."""
+    """Returns the moments of `x * unit`, keeping the axes. None stands for 1.
+
+    An `x` that is `stored` is read afresh in each pass. Over nothing, the moments are 0.
+    """
     mean: tuple[Array, ...] = ()
     if centered:
-        mean = (deviations(pivot(x, None, axes), unit, ()),)
-        mean += (average(deviations(x, unit, mean), None, axes),)
-        x, unit, mean = next(separate_copies((x, unit, mean), on_cpu))
-    variance = average(jnp.square(deviations(x, unit, mean)), None, axes)
+        # Any element serves, and the first costs no pass. But XLA stores what it takes a slice of.
+        first = tuple(slice(1 if a in axes else None) for a in range(x.ndim))
+        has_first = stored and where is None and x.size
+        wide = x.astype(accumulation_dtype(x.dtype))
+        mean = (deviations(x[first] if has_first else pivot(wide, where, axes), None, unit, ()),)
+        mean += (average(deviations(x, where, unit, mean), where, axes),)
+        x, unit, mean = next(separate_copies((x, unit, mean), stored))
+    variance = average(jnp.square(deviations(x, where, unit, mean)), where, axes)
     return Moments(jnp.ones_like(variance) if unit is None else unit, mean, variance)
 
 
 def careful_moments(
-    x: Array, axes: tuple[int, ...], centered: bool, on_cpu: bool, floor: float = 0.0
+    x: Array,
+    where: Array | None,
+    axes: tuple[int, ...],
+    centered: bool,
+    stored: bool,
+    floor: float = 0.0,
 ) -> Moments:
     """Returns the moments in units chosen for each slice. Sizes below `floor` do not matter."""
-    unit = 1 / safe_divisor(x, axes, centered=centered, floor=floor)
-    return moments(x, unit, axes, centered, on_cpu)
+    unit = 1 / safe_divisor(x, where, axes, centered=centered, floor=floor)
+    return moments(x, where, unit, axes, centered, stored)
 
 
-def deviations(x: Array, unit: Array | None, mean: tuple[Array, ...]) -> Array:
-    """Returns `x * unit` less the terms of the mean, in at least float32."""
+def deviations(x: Array, where: Array | None, unit: Array | None, mean: tuple[Array, ...]) -> Array:
+    """Returns `x * unit` less the terms of the mean, in at least float32; 0 outside `where`."""
     z = x.astype(accumulation_dtype(x.dtype))
     z = z if unit is None else z * unit
     for term in mean:
         z -= term
-    return z
+    return masked(z, where)

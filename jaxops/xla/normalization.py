@@ -1,108 +1,126 @@
-"""Layer norm and RMS norm, and their backward pass, with no intermediate of the input's size."""
+"""Layer norm and RMS norm, and their backward pass, with no intermediate of the input's size.
+
+An input that lies in memory is read by separate passes, which rescale it only if they must. Any
+other goes through one chain that always rescales, which XLA fuses with the code around it.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.autodiff import Operands
-from jaxops.core.moments import average, squares_are_in_range
+from jaxops.core.moments import average, count, masked, root_of, squares_are_in_range
+from jaxops.core.origin import Origin
+from jaxops.xla import tuning
 from jaxops.xla.moments import Moments, careful_moments, deviations, moments
 from jaxops.xla.passes import redo_unless, separate_copies
 
 
-def forward(
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
-    *,
-    axes: tuple[int, ...],
-    epsilon: float,
-    centered: bool,
-    on_cpu: bool,
-) -> tuple[Array, ...]:
+class Call(NamedTuple):
+    """The operands, all of one rank, the options, and what dispatch adds to them."""
+
+    x: Array
+    axes: tuple[int, ...]
+    epsilon: float
+    centered: bool
+    on_cpu: bool
+    origin: Origin
+    wanted: frozenset[str]
+    scale: Array | None = None
+    bias: Array | None = None
+    where: Array | None = None
+
+    @property
+    def in_passes(self) -> bool:
+        slices = math.prod(n for a, n in enumerate(self.x.shape) if a not in self.axes)
+        stored = self.origin is Origin.STORED or slices < tuning.FEWEST_FUSED_SLICES
+        return self.on_cpu and stored and self.x.size >= tuning.SMALLEST_TUNED
+
+
+def forward(call: Call) -> tuple[Array, ...]:
     """Returns (y, mean, variance) if `centered`, else (y,)."""
-    stats = _statistics(x, axes, epsilon, centered, on_cpu)
-    x, stats, gain = next(separate_copies((x, stats, _gain(stats, epsilon)), on_cpu))
-    y = _times(deviations(x, stats.unit, stats.mean) * gain, scale, axes)
-    if bias is not None:
-        y += _along(bias, y, axes)
-    if not centered:
+    stats = _statistics(call)
+    gain = lax.rsqrt(_spread(call, stats))
+    x, stats, gain = next(separate_copies((call.x, stats, gain), call.in_passes))
+    y = _times(deviations(x, call.where, stats.unit, stats.mean) * gain, call.scale)
+    y = masked(y if call.bias is None else y + call.bias.astype(y.dtype), call.where)
+    if not call.centered:
         return (y.astype(x.dtype),)
     size = 1 / stats.unit
     mean, variance = jnp.add(*stats.mean) * size, stats.variance * size * size
-    return y.astype(x.dtype), mean.squeeze(axes), variance.squeeze(axes)
+    return y.astype(x.dtype), mean.squeeze(call.axes), variance.squeeze(call.axes)
 
 
-def backward(
-    operands: Operands,
-    outputs: Sequence[Array],
-    cotangents: Operands,
-    *,
-    wanted: tuple[bool, ...],
-    axes: tuple[int, ...],
-    epsilon: float,
-    centered: bool,
-    on_cpu: bool,
-) -> Operands:
+def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict[str, Array]:
     """Returns the gradients of `x`, `scale` and `bias`.
 
     With h the normalized input and g = dy * scale,
     dx = (g - mean(g) - h * mean(g * h)) / sqrt(variance + epsilon).
     """
-    x, scale, bias = operands
-    assert x is not None
+    x, where, axes = call.x, call.where, call.axes
     dy, d_mean, d_variance = (*cotangents, None, None)[:3]
     dy = jnp.zeros_like(x) if dy is None else dy
     # The returned mean is rounded and the returned variance may be infinite, so neither serves.
-    stats = _statistics(x, axes, epsilon, centered, on_cpu)
-    gain = _gain(stats, epsilon)
-    copies = separate_copies((x, dy, scale, stats, gain), on_cpu)
+    stats = _statistics(call)
+    spread = _spread(call, stats)
+    gain = lax.rsqrt(spread)
+    if not root_of(call.epsilon, gain.dtype):  # A slice that is then 0 / 0 has no gradient.
+        gain = masked(gain, spread != 0)
+    # If both passes shared the broadcast scale, XLA would write it out in full.
+    scale = next(separate_copies(call.scale, call.on_cpu))
+    copies = separate_copies((x, dy, scale, stats, gain), call.in_passes)
 
     def new_pass() -> tuple[Array, Array, Array]:
         x, dy, scale, stats, gain = next(copies)
         dy = dy.astype(gain.dtype)
-        return deviations(x, stats.unit, stats.mean) * gain, dy, _times(dy, scale, axes)
+        h = masked(deviations(x, None, stats.unit, stats.mean) * gain, where)
+        return h, masked(dy, where), masked(_times(dy, scale), where)
 
     h, _, g = new_pass()
-    slope = average(g * h, None, axes)
-    level = average(new_pass()[2], None, axes) if centered else 0
+    slope = average(g * h, where, axes)
+    level = average(new_pass()[2], where, axes) if call.centered else 0
     h, _, g = new_pass()
     dx = (g - level - h * slope) * (gain * stats.unit)
-    n = max(math.prod(x.shape[a] for a in axes), 1)
+    n = jnp.maximum(count(dx, where, axes), 1)
     if d_mean is not None:
         dx += jnp.expand_dims(d_mean, axes) / n
     if d_variance is not None:
-        z = deviations(x, stats.unit, stats.mean)
+        z = deviations(x, where, stats.unit, stats.mean)
         dx += z * (2 / n) / stats.unit * jnp.expand_dims(d_variance, axes)
 
-    kept = [a for a in range(x.ndim) if a not in axes]
-    h, dy, _ = new_pass()
-    d_scale = None if scale is None else (h * dy).sum(kept).astype(scale.dtype)
-    d_bias = None if bias is None else new_pass()[1].sum(kept).astype(bias.dtype)
-    return dx.astype(x.dtype), d_scale, d_bias
+    gradients = {"x": masked(dx, where).astype(x.dtype)}
+    if call.scale is not None:
+        h, dy, _ = new_pass()
+        gradients["scale"] = _sum_like(h * dy, call.scale)
+    if call.bias is not None:
+        gradients["bias"] = _sum_like(new_pass()[1], call.bias)
+    return gradients
 
 
-def _statistics(
-    x: Array, axes: tuple[int, ...], epsilon: float, centered: bool, on_cpu: bool
-) -> Moments:
-    careful = functools.partial(careful_moments, x, axes, centered, on_cpu, math.sqrt(epsilon))
-    if not on_cpu:
+def _statistics(call: Call) -> Moments:
+    # In passes, all read the stored input, and none an unrounded form that XLA computes for it.
+    x = next(separate_copies(call.x, call.in_passes))
+    floor = root_of(call.epsilon, x.dtype)
+    rest = (call.axes, call.centered, call.in_passes)
+    careful = functools.partial(careful_moments, x, call.where, *rest, floor)
+    if not call.in_passes:
         return careful()
-    stats = moments(x, None, axes, centered, on_cpu)
-    return redo_unless(squares_are_in_range(stats.variance + epsilon), stats, careful)
+    stats = moments(x, call.where, None, *rest)
+    return redo_unless(squares_are_in_range(_spread(call, stats)), stats, careful)
 
 
-def _gain(stats: Moments, epsilon: float) -> Array:
-    return lax.rsqrt(stats.variance + epsilon * stats.unit * stats.unit)
+def _spread(call: Call, stats: Moments) -> Array:
+    return stats.variance + jnp.square(root_of(call.epsilon, call.x.dtype) * stats.unit)
 
 
-def _times(y: Array, scale: Array | None, axes: tuple[int, ...]) -> Array:
-    return y if scale is None else y * _along(scale, y, axes)
+def _times(y: Array, scale: Array | None) -> Array:
+    return y if scale is None else y * scale.astype(y.dtype)
 
 
-def _along(parameter: Array, y: Array, axes: tuple[int, ...]) -> Array:
-    """Lays a parameter along the normalized axes of `y`, in its type."""
-    return jnp.expand_dims(parameter, [a for a in range(y.ndim) if a not in axes]).astype(y.dtype)
+def _sum_like(terms: Array, parameter: Array) -> Array:
+    shared = [a for a in range(terms.ndim) if parameter.shape[a] != terms.shape[a]]
+    return terms.sum(shared).reshape(parameter.shape).astype(parameter.dtype)

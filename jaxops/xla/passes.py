@@ -11,15 +11,15 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def separate_copies(tree: T, on_cpu: bool) -> Iterator[T]:
-    """Yields `tree` again and again, on a CPU in a way that XLA cannot see is the same.
+def separate_copies(tree: T, enabled: bool = True) -> Iterator[T]:
+    """Yields `tree` again and again, if `enabled` in a way that XLA cannot see is the same.
 
     XLA writes out a large intermediate that two passes share, which on a CPU costs several times
     more than computing it twice. Passes that start from separate copies share nothing, and the
-    copies themselves move no data.
+    copies of a stored array move no data.
     """
     while True:
-        tree = lax.optimization_barrier(tree) if on_cpu else tree
+        tree = lax.optimization_barrier(tree) if enabled else tree
         yield tree
 
 

@@ -2,17 +2,61 @@
 
 Sorting a head's steps by their remainder modulo the dilation makes every window contiguous. A
 block of W - 1 queries then needs two blocks of keys, and the windows are a band of that product.
-Entries off the band are multiplied by 0, so the inputs must be finite.
+Entries off the band are multiplied by 0, which would carry a NaN or inf beyond the windows that
+hold it. Such inputs go to the reference.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.xla import tuning
 
-def score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
+
+class Call(NamedTuple):
+    """The reference's operands and options, the reference itself, and the target."""
+
+    a: Array
+    b: Array
+    dilation: Array
+    inside: Array
+    which: str
+    w: int
+    by_slot: Callable[..., Any]
+    on_cpu: bool
+
+
+def refusal(call: Call) -> str | None:
+    """Returns why there are no blocks to cut, or None."""
+    steps, _, slots = call.inside.shape
+    if jax.export.is_symbolic_dim(steps):
+        return "blocks cannot be chosen for a symbolic length"
+    if not 1 < slots <= 2 * steps or 0 in (*call.a.shape, *call.b.shape):
+        return "no block of queries fills a band of keys"
+    return None
+
+
+def drawback(call: Call) -> str | None:
+    """Returns why the reference should be as fast, or None."""
+    few = call.on_cpu and call.inside.shape[2] < tuning.BANDED_SLOTS
+    return "so few slots are as fast one at a time" if few else None
+
+
+def forward(call: Call) -> tuple[Array]:
+    """Returns the product."""
+    a, b, dilation, inside, which, w = call[:6]
+    banded = _score if which == "score" else _context
+    return lax.cond(
+        jnp.isfinite(lax.stop_gradient(a.sum() + b.sum())),
+        lambda: (banded(a, b, dilation, inside, w),),
+        lambda: call.by_slot(a=a, b=b, dilation=dilation, inside=inside, which=which, w=w),
+    )
+
+
+def _score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
     """Returns each query's products with the keys in its window, [B, T, H, W]."""
     size = inside.shape[2] - 1
 
@@ -25,7 +69,7 @@ def score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> A
     return jnp.where(inside, _over_heads(head, query, key, dilation), 0)
 
 
-def context(weights: Array, value: Array, dilation: Array, inside: Array, w: int) -> Array:
+def _context(weights: Array, value: Array, dilation: Array, inside: Array, w: int) -> Array:
     """Returns the weighted sum of the values in each window, [B, T, H, D]."""
     size = inside.shape[2] - 1
 
@@ -60,7 +104,7 @@ def _over_heads(
 def _blocks(x: Array, size: int) -> Array:
     """Cuts [B, T, D] into [B, n, size, D]."""
     x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size), (0, 0)))
-    return x.reshape(len(x), x.shape[1] // size, size, x.shape[2])
+    return x.reshape(x.shape[0], x.shape[1] // size, size, x.shape[2])
 
 
 def _pairs(x: Array, size: int, w: int) -> Array:

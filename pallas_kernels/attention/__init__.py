@@ -4,6 +4,7 @@
 how it moves and multiplies tiles to an engine: `hopper` or `mma`.
 """
 
+from pallas_kernels.attention.passes import Arguments as Call
 from pallas_kernels.attention.passes import backward, forward, refusal
 
-__all__ = ["backward", "forward", "refusal"]
+__all__ = ["Call", "backward", "forward", "refusal"]

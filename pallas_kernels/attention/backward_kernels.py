@@ -26,6 +26,7 @@ from pallas_kernels.attention.operands import (
     pad_bias,
     pad_to,
     part,
+    read_scale,
     round_up,
 )
 from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
@@ -137,7 +138,7 @@ def key_value_gradients(
     spans = visibility.query_spans(
         operands.start, operands.end, tiles.columns, tiles.block_rows, key_blocks
     )
-    operands = Operands(query, key, value, None, None, biases, None)  # type: ignore[arg-type]
+    operands = Operands(query, key, value, None, None, biases, None, operands.traced_scale)  # type: ignore[arg-type]
 
     # A block sums over its group's query heads, unless that would leave the GPU half idle.
     batch, heads = query.shape[:-3], key.shape[call.head_axis]
@@ -234,7 +235,7 @@ def _describe_dkv(
                 softmax.load_bias(part(ref, *batch, head), *corner, products.shape)
                 for ref in refs.biases
             ]
-            logits, slope = call.scoring.logits(products, biases)
+            logits, slope = call.scoring.logits(products, biases, read_scale(refs, batch))
 
             def key_range() -> tuple[Array, Array]:
                 start, end = (registers.load(numbers.at[i], COLUMNS) for i in (2, 3))

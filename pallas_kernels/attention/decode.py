@@ -81,7 +81,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
 
     totals, peaks, masses = map(unfold, partial_results)
     out, lse = _merge(totals, peaks, masses, operands.sinks)
-    out = out[..., : value.shape[-1]].astype(query.dtype)
+    out = out[..., : value.shape[-1]].astype(call.output_dtype)
     return (out if call.heads_first else out.swapaxes(-2, -3)), lse
 
 
@@ -114,6 +114,7 @@ def _fold(operands: Operands, call: Call, tiles: Tiles) -> Operands:
         end=visibility.pad_range(jnp.tile(operands.end, group), rows),
         biases=tuple(map(fold_bias, operands.biases)),
         sinks=None,
+        traced_scale=operands.traced_scale,
     )
 
 

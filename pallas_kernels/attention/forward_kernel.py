@@ -19,6 +19,7 @@ from pallas_kernels.attention.operands import (
     head_of,
     pad_bias,
     part,
+    read_scale,
     round_up,
 )
 from pallas_kernels.attention.registers import COLUMNS, spread
@@ -67,14 +68,16 @@ class Block(NamedTuple):
         return self.call.vectors(ref, self.batch, head, self._first_key(step), self.tiles.columns)
 
     def logits(self, products: Array, row: Index, step: Index) -> tuple[Array, Array | None]:
-        """Returns a step's logits, -inf where hidden, and the soft cap's derivative."""
+        """Returns a step's logits, -inf where hidden, and their slope as `Scoring` gives it."""
         query, tile = self.first_query + row, self.span.first + step
         column = tile * self.tiles.columns
         biases = [
             softmax.load_bias(part(ref, *self.batch, self.head), query, column, products.shape)
             for ref in self.refs.biases
         ]
-        logits, slope = self.call.scoring.logits(products, biases)
+        logits, slope = self.call.scoring.logits(
+            products, biases, read_scale(self.refs, self.batch)
+        )
 
         def key_range() -> tuple[Array, Array]:
             start, end = (
@@ -130,7 +133,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         (call.inputs(operands), spans),
         name="attention_forward",
         out_type=[
-            jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype),
+            jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), call.output_dtype),
             jax.ShapeDtypeStruct((*heads, query.shape[call.time_axis]), jnp.float32),
         ],
         grid=(*heads, spans.shape[-2]),

@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     end: Array
     biases: tuple[Array, ...]  # [..., N, T, S], any axis 1. A mask is a bias of 0 and -inf.
     sinks: Array | None  # [..., N]
+    traced_scale: Array | None  # float32 [..., 1]
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +44,7 @@ class Call(NamedTuple):
 
     scoring: Scoring
     heads_first: bool
+    output_dtype: Any
     padded: bool  # whether there may be a query that sees nothing, or a key that nothing sees
     capability: Capability
     interpret: bool
@@ -64,7 +66,7 @@ class Call(NamedTuple):
             return self.tiles
         multiple = head_multiple(kind, self.capability)
         key_size, value_size = (round_up(x.shape[-1], multiple) for x in operands[1:3])
-        adjusted = self.scoring.biased or self.scoring.soft_cap is not None
+        adjusted = self.scoring.adjusted or self.scoring.soft_cap is not None
         tiles = choose_tiles(kind, self.capability, key_size, value_size, adjusted)
         queries, keys = (x.shape[self.time_axis] for x in operands[:2])
         return tiles.cut_to(keys, queries) if kind == "dkv" else tiles.cut_to(queries, keys)
@@ -104,6 +106,11 @@ class Call(NamedTuple):
 def part(ref: Ref, *index: Index) -> Ref:
     """Indexes leading axes, of which those of size 1 are broadcast."""
     return ref.at[(*(0 if n == 1 else i for i, n in zip(index, ref.shape, strict=False)), ...)]
+
+
+def read_scale(refs: Operands, batch: Sequence[Index]) -> Array | None:
+    """Returns a sequence's traced scale, if the call has one."""
+    return None if refs.traced_scale is None else part(refs.traced_scale, *batch)[0]
 
 
 def head_of(head: Index, heads: int, fewer: int) -> Index:

@@ -1,7 +1,7 @@
 """The forward pass, the backward pass, and the calls that the kernels refuse."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,15 +13,39 @@ from pallas_kernels.attention.softmax import Scoring
 from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles
 from pallas_kernels.gpus import Capability
 
-_NAMES = ("query", "key", "value", "start", "end", "bias", "mask", "sinks", "dropout_seeds")
 _HALF = (jnp.float16, jnp.bfloat16)
 # A float32 log-sum-exp beyond this is rounded by more than a float16 probability is.
 _COARSE_LSE = 2**12
 
 
-def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
+class Arguments(NamedTuple):
+    """A call as jaxops names it. `operands.Operands` and `operands.Call` describe the fields."""
+
+    query: Array
+    key: Array
+    value: Array
+    key_start: Array
+    key_end: Array
+    scale: float
+    heads_first: bool
+    unrounded: bool
+    padded: bool
+    capability: Capability
+    interpret: bool
+    wanted: frozenset[str] = frozenset()
+    bias: Array | None = None
+    mask: Array | None = None
+    sinks: Array | None = None
+    traced_scale: Array | None = None
+    soft_cap: float | None = None
+    tiles: Tiles | None = None
+
+
+def refusal(arguments: Arguments) -> str | None:
     """Returns why the kernels cannot take a call, or None."""
-    (query, key, value), dropout_seeds = arrays[:3], arrays[-1]
+    query, key, value = arguments.query, arguments.key, arguments.value
+    if any(0 in x.shape for x in (query, key, value)):
+        return "an axis is empty"
     if query.dtype not in _HALF:
         return f"the kernels take float16 and bfloat16, and the query is {query.dtype}"
     if not query.dtype == key.dtype == value.dtype:
@@ -31,32 +55,26 @@ def refusal(*arrays: Any, wanted: Sequence[bool], **_: Any) -> str | None:
         )
     if (size := max(key.shape[-1], value.shape[-1])) > MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {MAX_HEAD_SIZE}, not {size}"
-    if dropout_seeds is not None:
-        return "the kernels do not apply dropout"
-    if wanted[_NAMES.index("bias")]:
+    if "bias" in arguments.wanted:
         return "the kernels do not compute the gradient of a bias"
+    if "traced_scale" in arguments.wanted:
+        return "the kernels do not compute the gradient of the scale"
     return None
 
 
-def forward(*arrays: Any, **options: Any) -> tuple[Array, Array]:
+def forward(arguments: Arguments) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
-    operands, call = _gather(arrays, **options)
+    operands, call = _gather(arguments)
     few_queries = operands.query.shape[call.time_axis] <= decode.MAX_QUERIES
     out, lse = (decode if few_queries else forward_kernel).attend(operands, call)
     return out, call.time_last(lse)
 
 
 def backward(
-    arrays: Sequence[Any],
-    outputs: Sequence[Array],
-    cotangents: Sequence[Array | None],
-    *,
-    wanted: Sequence[bool],
-    **options: Any,
-) -> list[Array | None]:
-    """Returns a gradient for each operand that is wanted, and None for the others."""
-    operands, call = _gather(arrays, **options)
-    names = [name for name, flag in zip(_NAMES, wanted, strict=True) if flag]
+    arguments: Arguments, outputs: Sequence[Array], cotangents: Sequence[Array | None]
+) -> dict[str, Array]:
+    """Returns the gradient of each operand that is wanted."""
+    (operands, call), names = _gather(arguments), arguments.wanted
     (out, lse), (d_out, d_lse) = outputs, cotangents
     d_out = jnp.zeros_like(out) if d_out is None else d_out
     live = jnp.bool(True)
@@ -69,15 +87,19 @@ def backward(
             value=visibility.zero_padding(operands.value, seen, call),
         )
 
-    baseline = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
-    baseline = call.time_last(baseline if d_lse is None else baseline - d_lse)
     lse = call.time_last(lse)
     # Logits that all overflowed to -inf leave a query as dead as one that sees no key.
     live &= lse != -jnp.inf
-    if arrays[_NAMES.index("bias")] is not None:
-        correction = _rounding_correction(operands, call, jnp.where(live, lse, 0))
-        d_out = (d_out * call.time_last(correction)[..., None]).astype(d_out.dtype)
-        baseline *= correction
+    d_out = d_out.astype(jnp.float32)
+    if arguments.bias is not None:
+        correction = call.time_last(_rounding_correction(operands, call, jnp.where(live, lse, 0)))
+        d_out, d_lse = d_out * correction[..., None], None if d_lse is None else d_lse * correction
+    # The baseline must come from the very numbers that the kernels take, and XLA may skip a cast.
+    dtype = arguments.query.dtype
+    d_out = lax.reduce_precision(d_out, jnp.finfo(d_out.dtype).nexp, jnp.finfo(dtype).nmant)
+    baseline = (d_out * out).sum(-1)
+    baseline = call.time_last(baseline if d_lse is None else baseline - d_lse)
+    d_out = d_out.astype(dtype)
     upstream = Upstream(
         d_out, jnp.where(live, lse / call.scoring.unit, jnp.inf), jnp.where(live, baseline, 0)
     )
@@ -85,12 +107,12 @@ def backward(
     gradients = {}
     if "query" in names:
         gradients["query"] = backward_kernels.query_gradient(operands, upstream, call)
-    if cached := [name for name in names if name in ("key", "value")]:
+    if cached := [name for name in ("key", "value") if name in names]:
         gradients |= backward_kernels.key_value_gradients(operands, upstream, call, cached)
     if operands.sinks is not None and "sinks" in names:
         terms = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse) * baseline)
         gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), operands.sinks)
-    return [gradients.get(name) for name in _NAMES]
+    return gradients
 
 
 def _rounding_correction(operands: Operands, call: Call, lse: Array) -> Array:
@@ -111,26 +133,32 @@ def _rounding_correction(operands: Operands, call: Call, lse: Array) -> Array:
     return lax.cond(coarse.any(), measure, lambda: jnp.ones_like(lse))
 
 
-def _gather(
-    arrays: Sequence[Any],
-    *,
-    scale: float,
-    soft_cap: float | None,
-    heads_first: bool,
-    padded: bool,
-    capability: Capability,
-    interpret: bool,
-    tiles: Tiles | None = None,
-    **_: Any,
-) -> tuple[Operands, Call]:
-    query, key, value, start, end, bias, mask, sinks, _seeds = arrays
+def _gather(arguments: Arguments) -> tuple[Operands, Call]:
+    bias, mask, traced_scale = arguments.bias, arguments.mask, arguments.traced_scale
     biases = []
     if bias is not None:
         biases.append(bias if bias.dtype in _HALF else bias.astype(jnp.float32))
     if mask is not None:  # Last, so that it hides whatever the bias holds.
         biases.append(jnp.where(mask, jnp.bfloat16(0), jnp.bfloat16(-jnp.inf)))
-    scoring = Scoring(float(scale), soft_cap, biased=bool(biases))
+    adjusted = bool(biases) or traced_scale is not None
     return (
-        Operands(query, key, value, start, end, tuple(biases), sinks),
-        Call(scoring, heads_first, padded, capability, interpret, tiles),
+        Operands(
+            arguments.query,
+            arguments.key,
+            arguments.value,
+            arguments.key_start,
+            arguments.key_end,
+            tuple(biases),
+            arguments.sinks,
+            traced_scale,
+        ),
+        Call(
+            Scoring(arguments.scale, arguments.soft_cap, adjusted),
+            arguments.heads_first,
+            jnp.float32 if arguments.unrounded else arguments.query.dtype,
+            arguments.padded,
+            arguments.capability,
+            arguments.interpret,
+            arguments.tiles,
+        ),
     )

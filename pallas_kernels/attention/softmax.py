@@ -22,21 +22,26 @@ class Scoring(NamedTuple):
 
     scale: float
     soft_cap: float | None
-    biased: bool
+    adjusted: bool  # whether there is a bias or a traced scale
 
     @property
     def is_plain(self) -> bool:
         """Whether the products serve as logits, with the scale left to the exponential."""
         # Dividing by a smaller scale could overflow.
-        return self.scale > 1e-20 and self.soft_cap is None and not self.biased
+        return self.scale > 1e-20 and self.soft_cap is None and not self.adjusted
 
     @property
     def unit(self) -> float:
         """What a kernel's logits must be multiplied by to give the true ones."""
         return self.scale if self.is_plain else 1.0
 
-    def logits(self, products: Array, biases: Sequence[Array]) -> tuple[Array, Array | None]:
-        """Returns the logits, and the soft cap's derivative if there is one."""
+    def logits(
+        self, products: Array, biases: Sequence[Array], traced_scale: Array | None
+    ) -> tuple[Array, Array | None]:
+        """Returns the logits, and their derivative over `scale`, unless that is 1."""
+        if traced_scale is not None:
+            logits, slope = self.logits(products * traced_scale, biases, None)
+            return logits, traced_scale if slope is None else slope * traced_scale
         logits, slope = products, None
         if self.soft_cap is not None:
             squashed = _tanh(products * (self.scale / self.soft_cap), self.soft_cap)

@@ -52,7 +52,7 @@ def choose_tiles(
 ) -> Tiles:
     """Returns the first of the candidates that fits in shared memory.
 
-    The head sizes are padded ones. `adjusted` tells that a bias or a soft cap needs registers too.
+    The head sizes are padded ones. `adjusted` tells that a bias, scale or cap needs registers too.
     """
     rule = _wgmma_candidates if uses_wgmma(kind, capability) else _mma_candidates
     candidates = rule(kind, max(key_size, value_size), adjusted)

@@ -139,3 +139,75 @@ def test_agrees_with_jax_nn_where_both_are_defined():
     options = {"local_window_size": (3, 2), "query_seq_lengths": jnp.array([9, 5]), **case.options}
     q, k, v = case.arrays.values()
     assert_close(*(m.dot_product_attention(q, k, v, **options) for m in (jaxops, jax.nn)))
+
+
+@pytest.mark.parametrize("keys", [100, 2048])
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": np.float32([-1e9])}, {"sinks": np.float32([-1e9])}], ids=str
+)
+def test_the_backward_pass_reads_no_rounded_output(attention, keys, options):
+    # The output, 257, lies between two bfloat16 numbers. All keys are equal, so dq is 0.
+    query, key = jnp.zeros((40, 1, 1), jnp.bfloat16), jnp.full((keys, 1, 1), 8, jnp.bfloat16)
+    value = jnp.resize(jnp.array([256, 258], jnp.bfloat16), key.shape)
+    d_query = jax.jit(functools.partial(gradients, attention, **options))(query, key, value)[0]
+    np.testing.assert_allclose(d_query.astype(float), 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("cap", [1e19, 1e38, 1e300, 10**400, np.inf])
+def test_a_huge_soft_cap_is_none(attention, cap):
+    q, k, v = make_case((), 5, 7, 1, 1, 4, np.float32).arrays.values()
+    assert_close(attention(q, k, v, logits_soft_cap=cap), attention(q, k, v))
+    assert_close(gradients(attention, q, k, v, logits_soft_cap=cap), gradients(attention, q, k, v))
+
+
+def test_a_tiny_soft_cap_levels_the_logits(attention):
+    assert_close(attention(0 * ONES, ONES, VALUES, logits_soft_cap=1e-300), np.full((3, 1, 1), 30))
+
+
+@pytest.mark.parametrize(
+    ("offset", "window", "expected"),
+    [
+        (10**9, (10**9 - 6, 0), 6.5),
+        (2**40, (2**40 - 6, None), 6.5),
+        (-(10**9), (0, 10**9 + 1), 0.5),
+        (np.uint32(2**32 - 1), (2**32 - 7, 10**30), 6.5),
+        (np.int8(-128), (10**30, 129), 0.5),
+        (10**9, (5, 5), 0),
+    ],
+)
+def test_a_huge_offset_and_a_huge_window_cancel(attention, offset, window, expected):
+    def call(offset):
+        value = np.arange(8, dtype=np.float32).reshape(8, 1, 1)
+        return attention(ONES[:1], 0 * value, value, query_offset=offset, local_window_size=window)
+
+    assert call(offset).item() == expected
+    if abs(int(offset)) < 2**32:
+        assert jax.jit(call)(offset).item() == expected
+
+
+@pytest.mark.parametrize("keys", [70, 1100])
+def test_a_scale_for_each_example_and_its_gradient(attention, keys):
+    case = make_case(
+        (2,),
+        37,
+        keys,
+        4,
+        2,
+        8,
+        np.float32,
+        query_seq_lengths=np.array([37, 5]),
+        logits_soft_cap=3.0,
+    )
+    q, k, v = case.arrays.values()
+
+    def run(attention, q):
+        def loss(scale, q, k):
+            return jnp.sin(attention(q, k, v, scale=scale, **case.options)).sum()
+
+        return jax.jit(jax.vmap(jax.value_and_grad(loss, (0, 1, 2)), (0, None, None)))(
+            np.float32([0.3, 0]), q, k
+        )
+
+    actual = run(attention, np.where(case.padding()[0], np.nan, q))
+    with jax.enable_x64(True):
+        assert_close(actual, run(oracle.attention, q))

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
@@ -38,6 +39,7 @@ def test_long_gradient_is_linear_in_memory_and_constant_in_size():
     assert long.as_text().count(" = ") <= short.as_text().count(" = ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [causal, gradient])
 def test_forward_mode_is_linear_in_memory(function):
     def pushed(*arrays):
@@ -125,3 +127,46 @@ def test_an_eager_decoding_loop_compiles_once(caplog):
         for position in range(6):
             causal(q, cache, cache, query_offset=position, key_value_seq_lengths=position + 1)
     assert caplog.text.count("Compiling jit(attention)") == 1
+
+
+def test_each_new_scale_in_an_array_compiles_nothing(caplog):
+    x, scales = jnp.ones((3, 2, 7)), [jnp.float32(0.1), jnp.float32(0.2), np.array(0.3, np.float32)]
+    with jax.log_compiles():
+        for scale in scales:
+            causal(x, x, x, scale=scale)
+    assert caplog.text.count("Compiling jit(attention)") == 1
+
+
+def test_a_checkpoint_policy_can_keep_the_output_and_the_log_sum_exp():
+    def products(*names):
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        block = jax.checkpoint(lambda *a: jnp.sin(causal(*a)), policy=policy)
+        x = jax.ShapeDtypeStruct((1, 2048, 1, 64), jnp.bfloat16)
+        text = str(jax.make_jaxpr(jax.grad(lambda *a: block(*a).sum()))(x, x, x))
+        return len(re.findall(r"call=dot_product_attention\b", text))
+
+    assert products() == 2
+    assert products("attention_output", "attention_log_sum_exp") == 1
+
+
+def test_a_symbolic_batch_stays_linear_in_memory():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4096, 8, 64"), jnp.float32)
+    assert jaxops.explain(causal, x, x, x)[0].implementation == "xla"
+    concrete = [jax.ShapeDtypeStruct((4, 4096, 8, 64), jnp.float32)] * 3
+    for function, arrays in [(causal, 4), (gradient, 8)]:
+        exported = jax.export.export(jax.jit(function))(x, x, x)
+        used, usual = (
+            temporaries(jax.jit(f).lower(*concrete).compile()) for f in (exported.call, function)
+        )
+        # The loop copies one sequence's query, key, value and output, and any gradient of each.
+        # Its logits would be 512 MiB.
+        assert used <= usual + arrays * 8 * MIB
+
+
+@pytest.mark.parametrize("batch", [1, 3, 5, 7, 8])
+def test_decoding_on_few_heads_copies_no_keys_at_any_batch(batch):
+    q, cache = (jax.ShapeDtypeStruct((batch, *s, 64), jnp.float32) for s in [(1, 9), (4096, 3)])
+    text = jax.jit(jaxops.dot_product_attention).lower(q, cache, cache).as_text()
+    assert "dot_general" not in text
+    # Small steps would leave a thread idle, so they take more keys.
+    assert (f"{batch}x1024x3x32xf32" in text) == (batch <= 5)

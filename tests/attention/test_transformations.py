@@ -23,6 +23,7 @@ def busy_case(t=5, s=7):
     return make_case((2,), t, s, 2, 1, 4, np.float64, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("implementation", ["xla", "reference"])
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
@@ -33,6 +34,7 @@ def test_transformation(transformation, implementation):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("transformation", ["jvp", "grad_grad"])
 def test_derivatives_across_tiles(transformation):

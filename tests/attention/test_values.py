@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops.xla.attention import chunk, plan
+from jaxops.xla import tuning
+from jaxops.xla.attention import Problem, plan
 from tests.attention.cases import check_case, make_case, named_cases
 
 # Both exceed the CPU's tiles, and neither is a multiple of them.
@@ -23,14 +24,17 @@ def test_xla(name):
     check_case(LARGE[name](), "xla")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHORT)
 def test_xla_on_short_rows(name):
     check_case(SHORT[name](), "xla")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize(
-    ("queries", "keys", "heads", "size"), [(1, 531, 2, 80), (1, 37, 4, 64), (2, 300, 4, 128)]
+    ("queries", "keys", "heads", "size"),
+    [(1, 531, 2, 80), (1, 37, 4, 64), (2, 300, 4, 128), (1, 2391, 6, 64)],
 )
 def test_decoding_in_place(queries, keys, heads, size, heads_first):
     options = {
@@ -46,6 +50,7 @@ def test_decoding_in_place(queries, keys, heads, size, heads_first):
     check_case(make_case((2, 2), queries, keys, heads, 2, size, np.float32, **options), "xla")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_reference(name):
     check_case(SMALL[name](), "reference")
@@ -53,14 +58,12 @@ def test_reference(name):
 
 @pytest.fixture
 def accelerator_tiles(monkeypatch):
-    backward_plan = plan.fused_backward_plan
-    monkeypatch.setattr(plan, "_ACCELERATOR_LOGITS", 1)
-    monkeypatch.setattr(plan, "fused_forward_plan", lambda problem: None)
-    monkeypatch.setattr(plan, "fused_backward_plan", lambda p, _: backward_plan(p, False))
-    monkeypatch.setattr(plan, "cpu_plan", lambda problem: plan.wide_plan(problem, logits=1))
+    monkeypatch.setattr(Problem, "is_tuned", False)
+    monkeypatch.setattr(plan, "_wide_logits", lambda problem: 1)
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("accelerator_tiles")
 @pytest.mark.parametrize(
     ("name", "short_rows"),
@@ -86,6 +89,7 @@ def test_a_small_float16_cotangent_reaches_the_values():
     np.testing.assert_allclose(pull(x + 2**-13 * 0.7)[0], 2**-13 * 0.7, rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("implementation", "keys"), [("xla", 300), ("xla", 1100), ("reference", 300)]
 )
@@ -97,7 +101,7 @@ def test_types(dtype, implementation, keys):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_with_and_without_hardware_for_it(native, monkeypatch):
-    monkeypatch.setattr(chunk, "cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda: native)
     jax.clear_caches()
     check_case(make_case((), 1030, 1030, 1, 1, 8, jnp.bfloat16), "xla")
 
@@ -164,6 +168,7 @@ def calls(draw):
     return make_case(batch, t, s, heads, key_heads, draw(st.integers(1, 9)), np.float32, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(calls())
 def test_mixes_of_options(case):

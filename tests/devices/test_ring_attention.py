@@ -103,3 +103,16 @@ def test_bad_input():
         ring({"causal": True})
     with pytest.raises(ValueError, match="key_value_seq_lengths must be between 0 and 8"):
         ring({"key_value_seq_lengths": 9})
+
+
+def test_the_backward_pass_reads_no_rounded_output():
+    # Each shard's output, 257 or 261, lies between two bfloat16 numbers. Equal keys make dq 0.
+    query, key = (np.full((1, T, 1, 1), x, jax.numpy.bfloat16) for x in (0, 8))
+    value = (
+        (256 + np.arange(T) % 2 * 2 + np.arange(T) // 24 * 4).astype(key.dtype).reshape(key.shape)
+    )
+
+    def total(query):
+        return on_ring({"query": query, "key": key, "value": value}, {"scale": np.array(1.0)}).sum()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(query).astype(float), 0, atol=0.1)

@@ -67,6 +67,12 @@ CALLS = {
         }
         for name in ("sum", "max", "std", "vector_norm", "max_with_index", "logsumexp")
     },
+    "linear": {
+        "function": jaxops.linear,
+        "shapes": [(4, 3, 10), (6, 10), (6,)],
+        "specs": [ROWS, P("b"), P("b")],
+        "result": BOTH,
+    },
     "softmax": {"function": functools.partial(jaxops.softmax, axis=1), **KEPT, "result": BOTH},
     **{
         name: {
@@ -178,10 +184,7 @@ def test_a_shard_map_over_some_axes(axis_type):
         jaxops.dot_product_attention, mesh=mesh, in_specs=ROWS, out_specs=ROWS, axis_names={"a"}
     )
     function = functools.partial(with_gradients, partly)
-    if axis_type == AxisType.Explicit:
-        actual = run_without_gathering(function, mesh, arrays, QKV["specs"], nested=True)
-    else:  # Here JAX tells a partitioning rule nothing of the mesh, so the heads are gathered.
-        actual = quick_jit(function)(*jax.device_put(arrays, jax.NamedSharding(mesh, BOTH)))
+    actual = run_without_gathering(function, mesh, arrays, QKV["specs"], nested=True)
     assert_close(actual, on_one_device("attention"))
 
 

@@ -25,6 +25,10 @@ _CASES = {
     "H100-long_window": _case((), 520, 520, 1, 1, 128, BF16, local_window_size=(300, 0)),
     # One consumer, and separate kernels for dk and dv.
     "H100-head_256": _case((), 70, 140, 1, 1, 256, F16, value_size=130, scale=-0.05, sinks=True),
+    "H100-scale_in_an_array": _case((2,), 70, 140, 2, 1, 24, F16, scale=np.array(0.3, np.float32)),
+    "A100-capped_scale_in_an_array": _case(
+        (), 70, 70, 1, 1, 24, BF16, scale=np.array(-0.3, np.float32), logits_soft_cap=2.0
+    ),
     "A100-left_padded_offset": SUITE["left_padded_offset"],
     "A100-bias_mask_cap": SUITE["bias_mask_cap"],
     "L4-head_256": _case(
@@ -65,6 +69,7 @@ _DECODING = {
         mask=(1, 1, 23, 601),
         heads_first=True,
     ),
+    "H100-decoding_scale": _case((2,), 1, 300, 4, 2, 64, F16, scale=np.array(0.3, np.float32)),
     "H100-whole_cache": _case((), 2, 1024, 4, 2, 256, F16, value_size=32, scale=0.0),
 }
 _ON_EVERY_JAX = ("H100-plain", "A100-bias_mask_cap", "H100-whole_cache")

@@ -139,6 +139,7 @@ def test_vmap_over_nothing():
         ("query is float32", lambda q, k, v: pallas(q.astype(np.float32), k, v)),
         ("one type", lambda q, k, v: pallas(q, k, v.astype(jnp.bfloat16))),
         ("up to 256, not 257", lambda q, k, v: pallas(q, k, v.repeat(257, -1))),
+        ("gradient of the scale", lambda *xs: jax.grad(lambda s: pallas(*xs, scale=s).sum())(1.0)),
         ("dropout", lambda *xs: pallas(*xs, dropout_rate=0.1, dropout_key=jax.random.key(0))),
         ("gradient of a bias", lambda *xs: jax.grad(lambda b: pallas(*xs, b).sum())(jnp.ones(3))),
     ],
@@ -151,3 +152,13 @@ def test_refusals(reason, change):
 def test_xla_takes_over_a_backward_pass_that_is_refused():
     with as_on("H100"):
         check_case(make_case((), 40, 50, 2, 1, 8, F16, bias=(2, 40, 50), sinks=True), None)
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_the_backward_pass_reads_no_rounded_output(gpu):
+    # The output, 257, lies between two bfloat16 numbers. All keys are equal, so dq is 0.
+    query, key = jnp.zeros((40, 1, 1), jnp.bfloat16), jnp.full((128, 1, 1), 8, jnp.bfloat16)
+    value = jnp.resize(jnp.array([256, 258], jnp.bfloat16), key.shape)
+    with as_on(gpu):
+        d_query = jax.jit(jax.grad(lambda q: pallas(q, key, value).sum()))(query)
+    np.testing.assert_array_equal(d_query, 0)

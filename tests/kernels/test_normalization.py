@@ -124,3 +124,26 @@ def test_float16_squares_do_not_overflow(op):
 def test_float64_parameters_are_refused(x64):
     with jaxops.interpret_kernels(), pytest.raises(ValueError, match="scale is float64"):
         layer_norm(np.ones(8, np.float32), np.ones(8))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"where": np.ones(8, bool)}, "does not know the option 'where'"),
+        ({"scale": np.ones((2, 8))}, "one scale for all slices"),
+    ],
+)
+def test_masks_and_parameters_of_each_slice_are_refused(options, reason):
+    with jaxops.interpret_kernels(), pytest.raises(ValueError, match=reason):
+        layer_norm(np.ones((2, 8), np.float32), **options)
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 1e300])
+def test_a_constant_slice_that_nothing_uses_under_an_extreme_epsilon(epsilon):
+    x, dy = np.float32([[1, 2, 4], [3, 3, 3]]), np.float32([[1, 0, 0], [0, 0, 0]])
+    both = functools.partial(value_and_pullback, functools.partial(layer_norm, epsilon=epsilon))
+    y, (dx, d_scale) = interpreted(both, dy, x, np.float32(1))
+    outputs, gradients = formula(x[:1], np.ones(3), dy[:1], (1,), epsilon=epsilon)
+    expected = [*outputs[0], *gradients[0], np.zeros(3), gradients[1].sum()]
+    for a, b in zip([y[0], *dx, d_scale], expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=1e-37)

@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from benchmarks.gpu import reductions as benchmark
+from jaxops.core.reductions import ABSMAX, SUM, VARIANCE
 from pallas_kernels import reductions
 from tests.kernels.slice_cases import CASES, interpreted, small_gpu
 from tests.support import as_float64, assert_close
@@ -149,9 +150,9 @@ def test_64_bit_indices(rng, x64):
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ((8, 64), {"combine": "variance"}, "no kernel for 'variance'"),
+        ((8, 64), {"reduction": VARIANCE}, "no kernel for 'variance'"),
         ((8, 64), {"x": "float64"}, "x is float64"),
-        ((8, 64), {"x": "int32", "combine": "absmax"}, "x is int32"),
+        ((8, 64), {"x": "int32", "reduction": ABSMAX}, "x is int32"),
         ((8, 64), {"x": "int32", "dtype": "int64"}, "the result is int64"),
         ((0, 64), {}, "nothing to reduce"),
         ((8, 64), {"axes": ()}, "nothing to reduce"),
@@ -165,10 +166,12 @@ def test_64_bit_indices(rng, x64):
     ],
 )
 def test_refusals(shape, options, reason):
-    options = {"combine": "sum", "axes": (1,), "dtype": "float32", "x": "float32"} | options
+    options = {"reduction": SUM, "axes": (1,), "dtype": "float32", "x": "float32"} | options
     x = jax.ShapeDtypeStruct(shape, options.pop("x"))
     where = jax.ShapeDtypeStruct(options.pop("where"), bool) if "where" in options else None
-    assert reason in reductions.refusal(x, where, **options)
+    gpu = {"capability": (9, 0), "interpret": True}
+    call = reductions.Call(x, propagate_nan=True, where=where, **gpu, **options)
+    assert reason in reductions.refusal(call)
 
 
 def test_the_benchmark_runs(capsys):
@@ -177,3 +180,10 @@ def test_the_benchmark_runs(capsys):
     printed = capsys.readouterr().out
     assert all(f"| {case.op} " in printed for case in benchmark.CASES)
     assert "| layer_norm backward " in printed
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the kernel refuses products")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_whose_partial_ones_are_in_range_only_in_order(axis):
+    x = np.moveaxis(np.resize(np.float32([2, 0.5]), (8, 4096)), 1, axis)
+    np.testing.assert_array_equal(interpreted(pallas(jaxops.prod, axis=axis), x), 1)

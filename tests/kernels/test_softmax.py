@@ -8,7 +8,7 @@ import pytest
 
 import jaxops
 from tests.kernels.slice_cases import CASES, interpreted, value_and_pullback
-from tests.support import as_float64, assert_close
+from tests.support import as_float64, assert_close, assert_each_close
 
 NAN, INF = np.nan, np.inf
 KINDS = ["softmax", "log_softmax", "logsumexp"]
@@ -48,7 +48,10 @@ def test_both_passes(rng, kind, name):
     case = CASES[name]
     x = case.normal(rng)
     dy = cotangent(rng, kind, x, case.axes)
-    assert_close(both_passes(kind, x, dy, axis=case.axes), formula(kind, x, dy, case.axes))
+    actual, expected = both_passes(kind, x, dy, axis=case.axes), formula(kind, x, dy, case.axes)
+    assert_close(actual, expected)
+    if kind == "softmax":
+        assert_each_close(actual[0], expected[0])
 
 
 @pytest.mark.parametrize(("kind", "length"), [*((kind, 45) for kind in KINDS), ("softmax", 9001)])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import jaxops
-from jaxops.ports import kaldi
+from jaxops.ports import _views, kaldi
 from jaxops.ports.kaldi import Pattern
 from tests.support import check_transformation
 
@@ -181,3 +181,33 @@ _X, _ONE = np.zeros(4, np.float32), Pattern(0, (), ())
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_marking_addresses_agrees_with_listing_them(rng):
+    def addresses(view):
+        return set(view.offset + np.array(list(np.ndindex(*view.shape))) @ view.strides)
+
+    answers = set()
+    for _ in range(200):
+        a, b = (
+            kaldi.Pattern(999 + rng.integers(50), rng.integers(1, 6, 3), rng.integers(-60, 60, 3))
+            for _ in "ab"
+        )
+        answers.add(answer := _views._marks_overlap(a, b))
+        assert answer == bool(addresses(a) & addresses(b))
+    assert answers == {False, True}
+
+
+@pytest.mark.parametrize("scale", [1, 41])
+def test_a_hard_overlap_is_answered_or_refused_without_a_long_search(scale):
+    # The example of a slow search in the documentation of `numpy.shares_memory`.
+    target = kaldi.Pattern(0, (1049,) * 3, [n * scale for n in (36674, 61119, 85569)])
+    source = kaldi.Pattern(
+        64023025 * scale, (1049, 1049, 1), [n * scale for n in (12223, 12224, 1)]
+    )
+    if scale == 1:
+        assert not _views.overlap(target, source)
+        assert _views.overlap(target, kaldi.Pattern(36674, source.shape, source.strides))
+        return
+    with pytest.raises(ValueError, match=r"cannot tell in good time.*source_buffer"):
+        _views.overlap(target, source)

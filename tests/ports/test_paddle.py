@@ -108,6 +108,7 @@ def every_formula(gates, x, y):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vmap", "grad", "jvp"])
 def test_transformations(rng, name):
     inputs = (rng.normal(size=s).astype(np.float32) for s in [(2, 3, 12), (2, 3, 3), (5, 3)])

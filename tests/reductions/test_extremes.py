@@ -144,3 +144,19 @@ def test_bad_arguments_are_named(op):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("length", [2, 4100])
+@pytest.mark.parametrize("axis", [None, 1])
+def test_the_gradient_finds_a_winner_that_xla_did_not_round(dtype, length, axis):
+    x = jnp.ones((1, length), dtype).at[0, -1].set(2)
+    ops = [
+        jaxops.max,
+        functools.partial(jaxops.vector_norm, ord=np.inf),
+        lambda x, axis: -jaxops.min(-x, axis=axis),
+    ]
+    for op in ops:
+        gradient = jax.jit(jax.grad(lambda x, op=op: op(jnp.tanh(x), axis=axis).sum()))(x)
+        assert not gradient[0, :-1].any()
+        np.testing.assert_allclose(float(gradient[0, -1]), 1 - np.tanh(2) ** 2, rtol=0.03)

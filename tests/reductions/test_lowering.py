@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.core import opaque
+from jaxops.core.origin import Origin
+from jaxops.xla import tuning
 from jaxops.xla.reductions import folding
 from tests.reductions.oracle import winners
-from tests.support import assert_close
+from tests.support import assert_close, temporaries
 
 
 def scratch_share(function, *shapes, dtype=jnp.float32):
@@ -45,8 +48,8 @@ def test_a_huge_argmax_leaves_little_for_its_later_folds():
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_blocks_of_a_huge_axis_agree_on_the_first_winner(rng, masked, monkeypatch):
-    monkeypatch.setattr(folding, "_HUGE_BYTES", 0)
-    monkeypatch.setattr(folding, "_BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(tuning, "HUGE_BYTES", 0)
+    monkeypatch.setattr(tuning, "BLOCK_BYTES", 2**14)
     x = rng.integers(-90, 90, (2, 211, 3, 19)).astype(np.float32)
     x[0, 200:, 1, 2], x[..., 5] = np.nan, -np.inf
     options = {"where": rng.random((211, 1, 19)) < 0.3} if masked else {}
@@ -94,10 +97,66 @@ def test_code_for_other_devices_agrees_with_the_code_for_the_cpu(rng, monkeypatc
         return values, pull([y + 1 for y in values]), jaxops.min_with_index(x, axis=(0, 2))
 
     expected = jax.jit(ops)(x)
-    run = jaxops.core.dispatch._Call._pass
+    suited = opaque._Forms.suited
     monkeypatch.setattr(
-        jaxops.core.dispatch._Call, "_pass", lambda call, which, *_: run(call, which, False, False)
+        opaque._Forms, "suited", lambda forms, _, *rest: suited(forms, False, *rest)
     )
     jax.clear_caches()
     assert_close(jax.jit(ops)(x), expected)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "distances",
+    [
+        lambda a, b: jaxops.vector_norm(a[:, None] - b, axis=-1),
+        lambda a, b: jax.vmap(lambda p: jax.vmap(lambda q: jaxops.vector_norm(p - q))(b))(a),
+        lambda a, b: jaxops.vector_norm(a[:, None] - b, axis=-1, ord=1),
+        lambda a, b: jaxops.max(jnp.abs(a[:, None] - b), axis=-1),
+        lambda a, b: jaxops.argmax(a[:, None] - b, axis=1),
+        lambda a, b: jaxops.std(a[:, None] - b, axis=-1),
+    ],
+    ids=["norm", "mapped norm", "norm1", "max", "argmax", "std"],
+)
+def test_pairwise_differences_are_stored_no_more_than_by_jax_numpy(distances):
+    a, b = (jax.ShapeDtypeStruct((n, 128), jnp.float32) for n in (20000, 1000))
+    plain = temporaries(lambda a, b: jnp.std(a[:, None] - b, axis=-1), a, b)
+    assert temporaries(distances, a, b) <= plain + 2**28  # The differences are 10 GiB.
+
+
+@pytest.mark.parametrize("kind", ["logsumexp", "log_softmax"])
+def test_a_loss_on_logits_makes_no_copy_that_the_formula_does_not(kind):
+    def loss(module, h, w, labels):
+        z = h @ w.T
+        if kind == "log_softmax":
+            return -jnp.take_along_axis(module.log_softmax(z), labels, -1).mean()
+        return (module.logsumexp(z, axis=-1) - jnp.take_along_axis(z, labels, -1)[..., 0]).mean()
+
+    shapes = [((4, 2048, 576), "float32"), ((49152, 576), "float32"), ((4, 2048, 1), "int32")]
+    arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+    ours, plain = (
+        temporaries(jax.grad(functools.partial(loss, module), (0, 1)), *arguments)
+        for module in (jaxops, jax.nn)
+    )
+    assert ours <= 1.01 * plain
+
+
+@pytest.mark.parametrize(
+    ("before", "origin"),
+    [
+        (lambda x, w: x, Origin.STORED),
+        (lambda x, w: x.reshape(-1, 32), Origin.STORED),
+        (lambda x, w: x + x @ w, Origin.STORED),
+        (lambda x, w: jnp.stack([x, -x]), Origin.STORED),
+        (lambda x, w: jax.jit(lambda x: jnp.tanh(x @ w))(x), Origin.STORED),
+        (lambda x, w: jax.nn.relu(x) * w[0], Origin.DERIVED),
+        (lambda x, w: x[:, None] - w, Origin.EXPANDED),
+        (lambda x, w: jax.jit(lambda x: x[:, :2] @ x[:, :2].T)(x), Origin.EXPANDED),
+    ],
+)
+def test_the_origin_of_an_input(before, origin, monkeypatch):
+    found, follow = [], opaque.origin_of
+    monkeypatch.setattr(opaque, "origin_of", lambda *a: found.append(follow(*a)) or found[-1])
+    x, w = jnp.ones((256, 64)), jnp.ones((64, 64))
+    jax.jit(jax.value_and_grad(lambda x: jaxops.rms_norm(before(x, w)).sum())).lower(x)
+    assert set(found) == {origin}

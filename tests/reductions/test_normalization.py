@@ -5,9 +5,19 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxops
+from jaxops.xla import normalization as xla_normalization
 from tests.support import assert_close
 
-each_implementation = pytest.mark.parametrize("implementation", ["xla", "reference"])
+
+@pytest.fixture(params=["xla", "xla in passes", "reference"])
+def implementation(request, monkeypatch):
+    """XLA takes a large input in passes. The threshold is lowered so that these ones do too."""
+    if request.param == "xla in passes":
+        monkeypatch.setattr(xla_normalization.Call, "in_passes", True)
+        jax.clear_caches()
+    yield request.param.split()[0]
+    if request.param == "xla in passes":
+        jax.clear_caches()
 
 
 def layer_norm(x, scale=1, bias=0, axis=-1, epsilon=1e-5):
@@ -21,7 +31,7 @@ def rms_norm(x, scale=1, axis=-1, epsilon=1e-6):
     return x / ((x * x).mean(axis, keepdims=True) + epsilon) ** 0.5 * scale
 
 
-@each_implementation
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
@@ -57,7 +67,6 @@ def test_values_types_and_gradients(rng, shape, axis, dtype, implementation):
     assert_close(actual, run(oracle, *(a.astype(float) for a in (x, scale, bias))), dtype)
 
 
-@each_implementation
 @pytest.mark.parametrize("epsilon", [1e-5, 0.0])
 def test_whole_range_of_sizes_and_offsets(rng, epsilon, implementation):
     noise = rng.choice([-1.5, -1.0, 1.25, 1.75], 40)
@@ -82,7 +91,6 @@ def test_whole_range_of_sizes_and_offsets(rng, epsilon, implementation):
         assert_close(list(np.asarray(actual)), list(np.asarray(expected)))
 
 
-@each_implementation
 def test_constant_slices_give_the_bias(implementation):
     x = jnp.outer(jnp.array([0, 0.1, 1e30, -3e38]), jnp.ones(7))
     y, pull = jax.vjp(lambda x: jaxops.layer_norm(x, None, 2.0, implementation=implementation), x)
@@ -91,7 +99,6 @@ def test_constant_slices_give_the_bias(implementation):
     assert_close(pull(jnp.tile(dy, (4, 1)))[0], np.tile(dy - 3, (4, 1)) / 1e-5**0.5)
 
 
-@each_implementation
 def test_half_precision_with_a_large_value(implementation):
     x = np.array([1760, 1, -2, 3], np.float16)
     wide = x.astype(float)
@@ -133,3 +140,71 @@ def test_bad_arguments_are_named():
         jax.jit(lambda epsilon: jaxops.rms_norm(x, epsilon=epsilon))(1e-5)
     with pytest.raises(TypeError, match="bias must be real"):
         jaxops.layer_norm(x, None, 1j)
+
+
+@pytest.mark.parametrize(
+    ("axis", "parameter", "mask"),
+    [((2,), (4, 37), (3, 1, 37)), ((0, 2), (3, 4, 1), (4, 37)), ((1, 2), (3, 1, 1), (3, 4, 1))],
+    ids=["per head", "per channel", "per example"],
+)
+def test_masks_and_parameters_that_broadcast_to_x(rng, axis, parameter, mask, implementation):
+    x = 100 + rng.standard_normal((3, 4, 37), np.float32)
+    scale, bias = rng.standard_normal((2, *parameter), np.float32)
+    where = rng.random(mask) < 0.7
+    where[0] = False  # Some slices have nothing left.
+
+    def ours(x, scale, bias):
+        options = {"axis": axis, "where": where, "implementation": implementation}
+        return *jaxops.layer_norm(x, scale, bias, return_stats=True, **options), jaxops.rms_norm(
+            x, scale, **options
+        )
+
+    def oracle(x, scale, bias):
+        def mean(z):
+            full = np.broadcast_to(where, z.shape)
+            return (z * full).sum(axis, keepdims=True) / np.maximum(
+                full.sum(axis, keepdims=True), 1
+            )
+
+        variance = mean((x - mean(x)) ** 2)
+        y = (x - mean(x)) / (variance + 1e-5) ** 0.5 * scale + bias
+        rms = x / (mean(x * x) + 1e-6) ** 0.5 * scale
+        return y * where, mean(x).squeeze(axis), variance.squeeze(axis), rms * where
+
+    def with_gradients(f, x, padding):
+        outputs, pull = jax.vjp(f, jnp.where(where, x, padding), scale, bias)
+        return outputs, pull(
+            tuple(
+                jnp.where(where, jnp.cos(y), padding) if y.ndim == 3 else y * 0 + 1 for y in outputs
+            )
+        )
+
+    run = jax.jit(with_gradients, static_argnums=0)
+    actual = run(ours, x, np.nan)
+    with jax.enable_x64(True):
+        assert_close(actual, run(oracle, x.astype(float), 0.0))
+
+
+def test_a_parameter_that_fits_the_normalized_axes_lies_along_them(rng):
+    x, scale = rng.standard_normal((3, 3), np.float32), np.float32([1, 2, 3])
+    assert_close(jaxops.rms_norm(x, scale, axis=0), rms_norm(x, scale[:, None], axis=0))
+    assert_close(jaxops.rms_norm(x, scale[None], axis=0), rms_norm(x, scale, axis=0))
+
+
+@pytest.mark.parametrize("op", [jaxops.layer_norm, jaxops.rms_norm])
+def test_an_undefined_slice_that_nothing_uses_has_no_gradient(op, implementation):
+    def normalized(x, scale):
+        return op(x, scale, epsilon=0, implementation=implementation)
+
+    x, scale = jnp.array([[1.0, 2, 4], [0, 0, 0]]), jnp.ones(3)
+    gradient = jax.grad(lambda *xs: normalized(*xs)[0, 0], (0, 1))
+    (dx, d_scale), (alone, d_scale_alone) = gradient(x, scale), gradient(x[:1], scale)
+    assert_close((dx, d_scale), (np.pad(alone, [(0, 1), (0, 0)]), d_scale_alone))
+    assert jnp.isnan(normalized(x, scale)[1]).all()
+
+
+@pytest.mark.parametrize("epsilon", [1e-60, 1e39, 1e300])
+def test_an_epsilon_beyond_the_range_of_float32(epsilon, implementation):
+    x = np.float32([[1, 2, 4], [3, 3, 3]])
+    actual = jaxops.layer_norm(x, epsilon=epsilon, implementation=implementation)
+    assert_allclose(actual, layer_norm(x.astype(float), epsilon=epsilon)[0], rtol=2e-5, atol=1e-37)

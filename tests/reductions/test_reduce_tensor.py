@@ -123,3 +123,29 @@ def test_amax_sends_the_sign_to_its_index():
 def test_bad_arguments_are_named(error, message, options):
     with pytest.raises(error, match=message):
         reduce_tensor(**{"x": np.ones(3), "op": "max", **options})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "options", "expected"),
+    [
+        ("int8", [0, 1], {"alpha": 300}, 127),
+        ("int8", [0, 1], {"alpha": -300}, -128),
+        ("int8", [0, 1], {"alpha": 300, "beta": -2, "previous": np.int8(100)}, 100),
+        ("uint8", [0, 1], {"alpha": -1}, 0),
+        ("int32", [0, 2**30 + 1], {"alpha": 4}, 2**31 - 1),
+        ("int32", [0, 2**30 + 1], {"alpha": 3, "beta": -2, "previous": 2**30}, 2**30 + 3),
+        ("uint32", [0, 5], {"beta": -1, "previous": np.uint32(6)}, 0),
+    ],
+)
+def test_integers_saturate(dtype, values, options, expected):
+    actual = reduce_tensor(np.array(values, dtype), "max", **options)
+    assert (actual.dtype, int(actual)) == (dtype, expected)
+
+
+def test_a_running_total_keeps_its_type():
+    def step(total, x):
+        return reduce_tensor(x, "add", beta=1, previous=total), None
+
+    total, _ = jax.lax.scan(step, jnp.float32(0), jnp.ones((1000, 1), jnp.bfloat16))
+    assert total == 1000
+    assert reduce_tensor(jnp.ones(2, jnp.bfloat16), "add", beta=1, previous=1.0).dtype == "bfloat16"

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
-from tests.support import assert_close
+from tests.support import assert_close, assert_each_close
 
 pytestmark = pytest.mark.parametrize("implementation", ["xla", "reference"])
 KINDS = ("softmax", "log_softmax", "logsumexp")
@@ -37,6 +37,7 @@ def test_values_and_types(rng, shape, axis, dtype, implementation):
     actual = all_kinds(x, axis=axis, implementation=implementation)
     assert [y.dtype for y in actual] == [dtype, dtype, jnp.promote_types(dtype, "float32")]
     assert_close(actual, oracle(x, axis))
+    assert_each_close(actual[::2], oracle(x, axis)[::2])
 
 
 def test_masked_elements_affect_neither_values_nor_gradients(rng, implementation):
@@ -50,7 +51,7 @@ def test_masked_elements_affect_neither_values_nor_gradients(rng, implementation
         return values, pull([cotangent, cotangent, x[:, 0]])[0]
 
     values, gradient = run(x, np.nan)
-    assert_close(values, oracle(x, 1, where))
+    assert_each_close(values, oracle(x, 1, where))
     assert_array_equal(gradient, np.where(where, run(x, 1.0)[1], 0))
 
 
@@ -118,3 +119,27 @@ def test_gradient_of_a_large_logsumexp_is_exact(implementation):
 def test_integers_become_floating_point(implementation):
     y = jaxops.logsumexp(jnp.array([[0, 0]]), keepdims=True, implementation=implementation)
     assert_close(y, np.log([[2]]))
+
+
+def test_every_probability_of_a_long_row_and_its_gradient(rng, implementation):
+    x = 12 * rng.standard_normal((2, 9001), np.float32).clip(-3, 3)
+    expected = oracle(x, 1)[0]
+    assert_each_close(jaxops.softmax(x, implementation=implementation), expected)
+    total = lambda x: jaxops.logsumexp(x, axis=1, implementation=implementation).sum()  # noqa: E731
+    assert_each_close(jax.grad(total)(x), expected)
+
+
+def test_large_integers_keep_their_differences(implementation):
+    x = np.int32([[1_700_000_000, 1_700_000_003, -(2**31)], [-(2**31), 2**31 - 1, 2**31 - 2]])
+    for where in (None, np.array([True, False, True])):
+        actual = all_kinds(x, axis=1, where=where, implementation=implementation)
+        lowered = x - np.max(
+            x.astype(float),
+            1,
+            keepdims=True,
+            where=True if where is None else where,
+            initial=-np.inf,
+        )
+        expected = oracle(lowered, 1, True if where is None else where)
+        assert_each_close(actual[:2], expected[:2])
+        assert_each_close(actual[2], oracle(x, 1, True if where is None else where)[2])

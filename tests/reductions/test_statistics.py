@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
 from tests.reductions.oracle import LAYOUTS, rows
-from tests.support import assert_close
+from tests.support import assert_close, assert_each_close
 
 # The second length is enough for the tuned lowering.
 both_lowerings = pytest.mark.parametrize("n", [6, 4100])
@@ -27,7 +27,7 @@ def test_values(rng, layout):
     x = (1 + rng.standard_normal(shape) / 300).astype(np.float32)
     options = {"axis": axis, "keepdims": layout == "apart"}
     actual = jax.jit(lambda x: everything(jaxops, jaxops.vector_norm, x, **options))(x)
-    assert_close(actual, everything(np, numpy_norm, x.astype(float), **options))
+    assert_each_close(actual, everything(np, numpy_norm, x.astype(float), **options))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_masked_elements_affect_neither_values_nor_gradients(rng, layout, mask_s
         return values, pull(values)[0]
 
     values, gradient = run(np.where(where, x, np.nan))
-    assert_close(values, everything(np, numpy_norm, x.astype(float), axis=axis, where=where))
+    assert_each_close(values, everything(np, numpy_norm, x.astype(float), axis=axis, where=where))
     assert_array_equal(gradient, np.where(where, run(x)[1], 0))
 
 
@@ -168,3 +168,64 @@ def test_bad_arguments_are_named():
         jaxops.var(x, correction=x)
     with pytest.raises(TypeError, match="x must be an array of numbers"):
         jaxops.mean("text")
+
+
+@pytest.mark.parametrize("shape", [(4096,), (3, 4096), (4096, 3)])
+def test_a_product_whose_partial_ones_are_in_range_only_in_order(shape):
+    axis = shape.index(4096)
+    x = np.moveaxis(np.resize(np.float32([2, 0.5]), sorted(shape)), -1, axis)
+    assert_array_equal(jaxops.prod(x, axis=axis), 1)
+    assert_array_equal(jaxops.reduce_tensor(x, "mul_no_zeros", axis=axis), 1)
+
+
+@both_lowerings
+@pytest.mark.parametrize(
+    "first", [np.int32(1_700_000_000), np.int32(-(2**31)), np.uint32(2**32 - 40)]
+)
+def test_integers_are_centred_before_they_are_rounded(first, n):
+    steps = np.resize([0, 10, 20, 30], n).astype(first.dtype)
+    x, where = first + steps, steps != 30
+    assert_each_close([jaxops.var(x), jaxops.std(x)], [steps.var(), steps.std()])
+    assert_each_close(jaxops.var(np.where(where, x, 0), where=where), steps[where].var())
+    y, mean, variance = jaxops.layer_norm(x, return_stats=True, epsilon=0)
+    assert_each_close(
+        [y, mean, variance], [(steps - steps.mean()) / steps.std(), x.mean(), x.var()]
+    )
+
+
+@pytest.mark.parametrize("op", [jaxops.var, jaxops.std, jaxops.mean])
+def test_an_undefined_slice_that_nothing_uses_has_no_gradient(op):
+    x = jnp.array([[1, 3], [5, jnp.nan], [jnp.nan, jnp.nan]])
+    options = {} if op is jaxops.mean else {"correction": 1}
+    results = lambda x: op(x, axis=1, where=~jnp.isnan(x), **options)  # noqa: E731
+    first = {"var": [-2, 2], "std": [-(0.5**0.5), 0.5**0.5], "mean": [0.5, 0.5]}[op.__name__]
+    assert_allclose(jax.grad(lambda x: results(x)[0])(x), [first, [0, 0], [0, 0]], 1e-6)
+    assert jnp.isnan(results(x)).tolist() == [False, op is not jaxops.mean, True]
+
+
+def test_huge_options():
+    x = jnp.array([3.0, -7.0, 5.0])
+    for order in (1e7, 1e12, 1e300, 10**400):
+        assert_allclose([jaxops.vector_norm(x, ord=p) for p in (order, -order)], [7, 3], 1e-6)
+    assert jax.grad(lambda x: jaxops.vector_norm(x, ord=1e300))(x).tolist() == [0, -1, 0]
+    assert jnp.isnan(jaxops.var(x, correction=1e300))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_inputs_that_are_computed_cover_the_whole_range_too(rng, axis):
+    unit = rng.choice([-1.5, -1.0, 1.25], (5, 1031))
+    sizes = 2.0 ** np.array([-120, -70, 0, 70, 118])[:, None]
+    x = np.float32([*(unit * sizes), 1e7 + 4 * unit[0], np.full(1031, 0.1), np.full(1031, 1e30)])
+    x = x.T.copy() if axis == 0 else x
+    norm, std = jax.jit(lambda x: [f(-x, axis=axis) for f in (jaxops.vector_norm, jaxops.std)])(x)
+    assert_each_close(
+        [norm, std], [numpy_norm(x.astype(float), axis=axis), x.astype(float).std(axis)]
+    )
+
+
+def test_a_norm_of_small_integers_is_exact():
+    assert jaxops.vector_norm(jnp.array([[5.0, 12], [8, 15], [20, 21]]), axis=1).tolist() == [
+        13,
+        17,
+        29,
+    ]

@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transformation", ["vmap_last", "jvp", "vmap_grad", "grad_vmap", "hessian", "scan_checkpoint"]
 )

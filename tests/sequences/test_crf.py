@@ -6,9 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops import crf_decode, crf_log_likelihood, crf_marginals
+from jaxops import crf_decode, crf_log_likelihood, crf_marginals, use_implementation
 from tests.golden import assert_matches, golden_cases, widened, with_gradients
-from tests.support import assert_close, check_transformation
+from tests.support import assert_close, assert_each_close, check_transformation
+
+
+@pytest.fixture(params=["xla", "reference"])
+def _each_implementation(request):
+    with use_implementation(request.param):
+        yield
+
+
+both = pytest.mark.usefixtures("_each_implementation")
 
 
 def problem(rng, batch=(), steps=4, n=3):
@@ -68,6 +77,7 @@ def test_golden_likelihood(case, x64):
         assert_matches(actual, case[name])
 
 
+@both
 def test_every_mask_agrees_with_enumeration(rng):
     masks = np.array(list(itertools.product([False, True], repeat=4))).reshape(4, 4, 4)
     emissions, *shared = problem(rng, (4, 4))
@@ -77,6 +87,7 @@ def test_every_mask_agrees_with_enumeration(rng):
     for i in np.ndindex(4, 4):
         expected = enumerated(emissions[i], *shared, tags=tags[i], mask=masks[i], xp=np)
         assert_close([np.asarray(y)[i] for y in actual], expected)
+        assert_each_close(np.asarray(actual[-1])[i], expected[-1])
 
 
 @pytest.mark.parametrize("name", ["vmap", "hessian"])
@@ -86,6 +97,7 @@ def test_transformations(rng, name):
     check_transformation(name, *functions, *problem(rng))
 
 
+@both
 def test_left_to_right_with_nan_padding(rng):
     emissions, transitions, start, end = problem(rng, steps=5)
     transitions[np.tril_indices(3, -1)] = transitions[0, 2] = start[1:] = end[:2] = -np.inf
@@ -102,6 +114,7 @@ def test_left_to_right_with_nan_padding(rng):
     assert_close(actual, both_passes(enumerated, emissions, transitions, start, end))
 
 
+@both
 def test_every_path_forbidden(rng):
     emissions, transitions, start, end = problem(rng)
     run = functools.partial(all_three, tags=np.zeros(4, int))
@@ -113,6 +126,7 @@ def test_every_path_forbidden(rng):
 
 
 @pytest.mark.parametrize("which", range(4))
+@both
 def test_a_nan_that_takes_part_is_kept(rng, which):
     scores = problem(rng)
     scores[which].flat[-1] = np.nan
@@ -120,6 +134,7 @@ def test_a_nan_that_takes_part_is_kept(rng, which):
         assert np.isnan(result).any()
 
 
+@both
 def test_long_sequences_and_large_scores_lose_no_digits(rng):
     emissions, *shared = problem(rng, steps=4000)
     scores = [emissions * 30 + 1e4, *shared]
@@ -129,6 +144,7 @@ def test_long_sequences_and_large_scores_lose_no_digits(rng):
         assert_close(actual, all_three(*(x.astype(float) for x in scores), tags=tags)[2:])
 
 
+@both
 def test_a_state_that_lies_far_behind_can_still_win():
     # Its probability falls to exp(-1000), and then it is the only way to the end.
     emissions = np.array([[0, -500], [0, -500], [-np.inf, 0]], np.float32)
@@ -161,9 +177,28 @@ def test_empty_axes(rng, batch, steps):
     assert_close(actual, (tags, np.zeros(batch), np.zeros(batch), np.zeros((batch, steps, 3))))
 
 
-def test_half_precision_accumulates_in_float32():
-    score = crf_decode(jnp.ones((512, 2), jnp.bfloat16), jnp.zeros((2, 2), jnp.bfloat16)).score
-    assert (score.dtype, score.item()) == (jnp.bfloat16, 512)
+@both
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_scores_are_at_least_float32(dtype):
+    emissions, transitions = (
+        jnp.tile(jnp.array([25, 0], dtype), (3000, 1)),
+        jnp.zeros((2, 2), dtype),
+    )
+    score = crf_decode(emissions, transitions).score
+    likelihood = crf_log_likelihood(emissions, np.ones(3000, int), transitions)
+    assert [y.dtype for y in (score, likelihood)] == [jnp.float32] * 2
+    assert_each_close([score, likelihood], [75_000, -75_000])
+    assert crf_marginals(emissions[:2], transitions).dtype == dtype
+
+
+@both
+@pytest.mark.parametrize("level", ["emissions", "transitions"])
+def test_a_long_path_keeps_a_small_lead(level):
+    offsets = np.float32([-100, 0] if level == "emissions" else [0, -100])
+    emissions = np.tile(offsets[0] + np.float32([0, 0.01]), (4000, 1))
+    tags, score = crf_decode(emissions, np.full((2, 2), offsets[1]))
+    assert (tags == 1).all()
+    assert_each_close(score, emissions[:, 1].sum(dtype=float) + 3999 * offsets[1])
 
 
 def test_the_gradient_keeps_no_square_of_tags_for_each_step(rng):

@@ -9,7 +9,7 @@ from jax.nn import sigmoid
 
 import jaxops
 from jaxops import GRUWeights, LSTMWeights
-from jaxops.xla import recurrent
+from jaxops.xla.recurrent import walk
 from tests.golden import activations, assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, check_transformation
 
@@ -137,7 +137,7 @@ def test_golden_torch_gru(case, x64):
 
 @pytest.mark.parametrize(("kind", "reverse"), [("lstm", True), ("torch", False), ("paddle", None)])
 def test_wide_batches_with_nan_padding(rng, kind, reverse, monkeypatch):
-    monkeypatch.setattr(recurrent, "_is_wide", lambda inputs: True)
+    monkeypatch.setattr(walk, "_is_wide", lambda inputs: True)
     x, *others = problem(rng, kind, batch=(3, 3))
     lengths = None if reverse is None else np.array([[4, 0, 1], [2, 3, 4], [1, 1, 3]], np.uint8)
     real = True if lengths is None else (np.arange(4) < lengths[..., None])[..., None]
@@ -159,6 +159,37 @@ def test_wide_batches_with_nan_padding(rng, kind, reverse, monkeypatch):
 def test_transformations(rng, kind, name):
     functions = (functools.partial(f, lengths=np.array([4, 2])) for f in (layer, oracle))
     check_transformation(name, *functions, *problem(rng, kind))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["reference", "for another device"])
+@pytest.mark.parametrize("kind", ["lstm", "torch", "paddle", "paddle_origin"])
+def test_the_other_forms(rng, kind, form, monkeypatch):
+    if form != "reference":
+        monkeypatch.setattr(walk.Walk, "is_tuned", False)
+    options = {"lengths": np.array([5, 2]), "reverse": True}
+    ours = functools.partial(
+        layer, implementation=form if form == "reference" else "xla", **options
+    )
+    check_transformation(
+        "grad", ours, functools.partial(oracle, **options), *problem(rng, kind, steps=5)
+    )
+
+
+def test_a_gpu_gets_no_barrier_to_split_a_step(rng):
+    traced = jax.jit(jax.grad(lambda *a: layer(*a)[0].sum(), (0, 1))).trace(*problem(rng, "lstm"))
+    texts = [traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda")]
+    assert ["optimization_barrier" in text for text in texts] == [True, False]
+
+
+@pytest.mark.parametrize("cls", [LSTMWeights, GRUWeights])
+def test_a_wide_state_stays_wide_from_call_to_call(rng, cls):
+    weights = cls.init(jax.random.key(0), 2, 3, dtype=jnp.bfloat16)
+    x, h = rng.normal(size=(50, 2)).astype(jnp.bfloat16), jnp.zeros(3)
+    first = (h, h) if cls is LSTMWeights else h
+    state, hidden = jax.lax.scan(lambda s, x: layer(x[None], weights, s)[::-1], first, x)
+    assert hidden.dtype == jnp.bfloat16
+    assert_close(state, layer(x, weights, first)[1], np.float32)
 
 
 def test_traced_lengths_are_clamped(rng):

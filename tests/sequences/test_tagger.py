@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_tagger_learns(monkeypatch, capsys):
     pytest.importorskip("tqdm")
     monkeypatch.setattr(sys, "argv", ["tagger.py"])

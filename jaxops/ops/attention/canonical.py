@@ -1,15 +1,16 @@
 """The one form of attention that every implementation takes, and the implementations."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core import dropout
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.dispatch import Kernel, Op, run
+from jaxops.core.dispatch import Layout, Op, Saving, run
 from jaxops.core.preference import Implementation
-from jaxops.core.sharding import Signature
 from jaxops.core.tracing import compiled
 from jaxops.ops.attention.key_range import Limits, key_range
 from jaxops.ops.attention.validation import Arrays, Options
@@ -36,24 +37,43 @@ class Operands(NamedTuple):
     mask: Array | None
     sinks: Array | None  # [..., N]
     dropout_seeds: Array | None  # uint32 [..., N, 2]
+    traced_scale: Array | None  # [..., 1]. It multiplies the static `scale`.
 
 
-def _signature(query: Array, *_: Any, heads_first: bool, **__: Any) -> Signature:
+# What a policy of `jax.checkpoint` calls the output and the log-sum-exp.
+CHECKPOINT_NAMES = ("attention_output", "attention_log_sum_exp")
+
+
+def _layout(query: Array, heads_first: bool) -> Layout:
     batch = tuple(f"batch{i}" for i in range(query.ndim - 3))
     rows = (*batch, "head", None) if heads_first else (*batch, None, "head")
-    vectors, ranges, logits = (*rows, None), (*batch, None), (*batch, "head", None, None)
-    operands = (*[vectors] * 3, ranges, ranges, logits, logits, logits[:-2], logits[:-1])
-    return Signature(operands, (vectors, rows))
+    vectors, per_head = (*rows, None), (*batch, "head")
+    operands = {
+        **dict.fromkeys(("query", "key", "value"), vectors),
+        **dict.fromkeys(("key_start", "key_end", "traced_scale"), (*batch, None)),
+        **dict.fromkeys(("bias", "mask"), (*per_head, None, None)),
+        "sinks": per_head,
+        "dropout_seeds": (*per_head, None),
+    }
+    return operands, (vectors, rows)
+
+
+def _rounded(saved: Sequence[Array], query: Array, unrounded: bool) -> Sequence[Array]:
+    return saved if unrounded else (saved[0].astype(query.dtype), saved[1])
 
 
 _ATTENTION = Op(
     reference=reference.attention,
-    xla=Kernel(xla.forward, xla.backward, xla.needs_residual),
-    signature=_signature,
+    xla=xla,
+    layout=_layout,
     pallas="pallas_kernels.attention",
-    twin=xla.twin,
+    # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
+    hints=frozenset({"padded", "band", "reach", "sloped", "needs_residual", "saving"}),
     broadcasts=True,
-    saving={"return_residual": True},
+    walks_batch=True,
+    # The backward pass subtracts a product with the output from terms that nearly equal it.
+    saving=Saving({"saving": True, "unrounded": True}, _rounded),
+    checkpoint_names=CHECKPOINT_NAMES,
 )
 
 
@@ -66,10 +86,9 @@ def attention(
         make_operands(arrays, options),
         options,
         arrays.limits,
-        return_residual=residual,
+        needs_residual=residual,
         implementation=implementation,
     )
-    out = out.astype(arrays.query.dtype)
     return AttentionResult(out, lse) if residual else out
 
 
@@ -80,28 +99,22 @@ def make_operands(arrays: Arrays, options: Options) -> Operands:
     def full_rank(x: Any, rank: int) -> Any:
         return None if x is None else jnp.expand_dims(x, range(len(batch) + rank - x.ndim))
 
-    per_row = (None if x is None else x[..., None] for x in arrays.limits[:3])
-    limits = Limits(*(full_rank(x, 1) for x in (*per_row, *arrays.limits[3:])))
-    start, end = key_range(limits, options.window, options.sizes)
+    per_row = (None if x is None else x[..., None] for x in arrays.limits[:4])
+    limits = Limits(*(full_rank(x, 1) for x in (*per_row, *arrays.limits[4:])))
+    start, end = key_range(limits, options.sizes)
 
     query, key, value = (full_rank(x, 3) for x in arrays[:3])
-    if arrays.scale is not None:
-        query = _scaled(query, arrays.scale)
     dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
-    sinks = None if arrays.sinks is None else arrays.sinks.astype(dtype)
+    sinks, scale = (
+        x if x is None else full_rank(x.astype(dtype), 1) for x in (arrays.sinks, arrays.scale)
+    )
     seeds = None
     if arrays.dropout_key is not None:
         heads = () if options.shared_dropout else (*batch, options.sizes.heads)
         seeds = full_rank(dropout.draw_seeds(arrays.dropout_key, heads), 2)
     query = jnp.broadcast_to(query, batch + query.shape[-3:])
     bias, mask = full_rank(arrays.bias, 3), full_rank(arrays.mask, 3)
-    return Operands(query, key, value, start, end, bias, mask, full_rank(sinks, 1), seeds)
-
-
-def _scaled(query: Array, scale: Array) -> Array:
-    """Applies a traced scale. NaN padding passes by, or it would reach the scale's gradient."""
-    finite, dtype = jnp.isfinite(query), accumulation_dtype(query.dtype)
-    return jnp.where(finite, jnp.where(finite, query, 0).astype(dtype) * scale.astype(dtype), query)
+    return Operands(query, key, value, start, end, bias, mask, sinks, seeds, scale)
 
 
 def attend(
@@ -109,34 +122,40 @@ def attend(
     options: Options,
     limits: Limits,
     *,
-    return_residual: bool,
+    needs_residual: bool,
     implementation: Implementation | None,
+    unrounded: bool = False,
 ) -> tuple[Array, Array]:
-    """Returns the output, and the log-sum-exp if `return_residual`, else a placeholder."""
-    empty = any(x.size == 0 for x in operands[:3])
+    """Returns the output, and the log-sum-exp if it is needed, else a placeholder.
+
+    The output has the query's type, or if `unrounded` that of the log-sum-exp.
+    """
     out, lse = run(
-        _ATTENTION.without_kernels("an axis is empty") if empty else _ATTENTION,
+        _ATTENTION,
         "dot_product_attention",
-        operands,
+        operands._asdict(),
         implementation,
         scale=options.scale,
         soft_cap=options.soft_cap,
-        dropout_rate=options.dropout_rate,
+        dropout_rate=options.dropout_rate or None,
         heads_first=options.heads_first,
-        return_residual=return_residual,
+        unrounded=unrounded,
+        needs_residual=needs_residual,
         **_hints(operands, options, limits),
     )
     return out, lse
 
 
 def _hints(operands: Operands, options: Options, limits: Limits) -> dict[str, Any]:
-    """Returns what is known of the ranges without reading them. `xla.Problem` defines each."""
+    """Returns what is known of the ranges without reading them."""
     before, after = options.window
     num_queries, num_keys = options.sizes.queries, options.sizes.keys
+    if any(map(jax.export.is_symbolic_dim, (num_queries, num_keys))):
+        return {}
     band, padded = None, True
-    if options.offset is not None and all(limit is None for limit in limits[1:]):
-        low = -num_queries if before is None else options.offset - before
-        high = num_keys if after is None else options.offset + after + 1
+    if options.offset is not None and all(limit is None for limit in limits[2:]):
+        low = -num_queries if before is None else max(options.offset - before, -num_queries)
+        high = num_keys if after is None else min(options.offset + after + 1, num_keys)
         band = (low, high)
         unseen_keys = low > 0 or num_queries - 1 + high < num_keys
         blind_queries = high < 1 or num_queries - 1 + low >= num_keys
@@ -147,7 +166,7 @@ def _hints(operands: Operands, options: Options, limits: Limits) -> dict[str, An
     return {
         "padded": padded,
         "band": band,
-        "reach": num_keys if before is None or after is None else before + after + 1,
+        "reach": num_keys if before is None or after is None else min(before + after + 1, num_keys),
         "sloped": options.window != (None, None)
         or any(x is not None and x.shape[-1:] > (1,) for x in per_query),
     }

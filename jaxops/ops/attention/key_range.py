@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import clamp_positions
 
-# Offsets and window sides are clamped to this, so that their sum with a position fits in int32.
+# A window's edges are clamped to this, so that their sum with a position fits in int32.
 FARTHEST = 2**29
 
 # How many keys a query sees before and after its own position. None is unlimited.
@@ -38,9 +38,13 @@ class Sizes(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The arrays that limit what a query sees, each `[..., T]` with any axis 1, or None."""
+    """The arrays that limit what a query sees, each `[..., T]` with any axis 1, or None.
 
-    query_offset: Any = None
+    Query t's window holds the keys from `t + window_start` up to `t + window_end`.
+    """
+
+    window_start: Any = None
+    window_end: Any = None
     query_length: Any = None
     key_length: Any = None
     key_start: Any = None
@@ -48,22 +52,17 @@ class Limits(NamedTuple):
     segment_ids: Any = None
 
 
-def key_range(limits: Limits, window: Window, sizes: Sizes) -> tuple[Array, Array]:
+def key_range(limits: Limits, sizes: Sizes) -> tuple[Array, Array]:
     """Returns int32 `start, end`, `[..., T]`. Both are 0 for a query that sees nothing."""
     num_keys = sizes.keys
     index = jnp.arange(sizes.queries, dtype=jnp.int32) + sizes.first_query()
     index = jnp.expand_dims(index, range(len(sizes.batch)))
     start, end = jnp.zeros_like(index), jnp.full_like(index, num_keys)
 
-    position = index
-    if limits.query_offset is not None:
-        position += clamp_positions(limits.query_offset, -FARTHEST, FARTHEST)
-    before, after = window
-    if before is not None:
-        start = jnp.maximum(start, position - before)
-    if after is not None:
-        end = jnp.minimum(end, position + after + 1)
-
+    if limits.window_start is not None:
+        start = jnp.maximum(start, index + limits.window_start)
+    if limits.window_end is not None:
+        end = jnp.minimum(end, index + limits.window_end)
     if limits.key_start is not None:
         start = jnp.maximum(start, clamp_positions(limits.key_start, 0, num_keys))
     for bound in (limits.key_end, limits.key_length):

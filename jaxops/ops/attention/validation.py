@@ -23,7 +23,7 @@ class Arrays(NamedTuple):
     bias: Array | None
     mask: Array | None
     sinks: Array | None
-    scale: Array | None  # A scale that is not known at trace time.
+    scale: Array | None  # A scale that was given as an array.
     dropout_key: Array | None
 
 
@@ -42,6 +42,7 @@ class Options(NamedTuple):
 
 def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Sizes:
     """Checks that query, key and value fit together."""
+    heads_first = arguments.static_flag(heads_first, "heads_first")
     for name, x, time, head, size in (
         ("query", query, "T", "N", "H"),
         ("key", key, "S", "K", "H"),
@@ -105,10 +106,11 @@ def read_arguments(
     heads_first: bool = False,
 ) -> tuple[Arrays, Options]:
     """Checks every option of `dot_product_attention` against `sizes`."""
+    heads_first = arguments.static_flag(heads_first, "heads_first")
     window = _read_window(local_window_size, is_causal)
     offset = _static_offset(query_offset, window, sizes)
     limits = Limits(
-        _read_per_row(query_offset, "query_offset", sizes),
+        *_window_edges(query_offset, window, sizes),
         _read_per_row(query_seq_lengths, "query_seq_lengths", sizes, low=0, high=sizes.all_queries),
         _read_per_row(
             key_value_seq_lengths, "key_value_seq_lengths", sizes, low=0, high=sizes.keys
@@ -124,14 +126,14 @@ def read_arguments(
         key,
         value,
         limits,
-        _read_bias(bias, sizes),
-        _read_mask(mask, sizes),
+        read_bias(bias, sizes),
+        read_mask(mask, sizes),
         _read_sinks(sinks, sizes),
         traced_scale,
         dropout_key,
     )
-    cap = _read_soft_cap(logits_soft_cap)
-    return arrays, Options(sizes, static_scale, cap, rate, bool(heads_first), window, offset)
+    cap = _read_soft_cap(logits_soft_cap, query.dtype, key.dtype, value.dtype)
+    return arrays, Options(sizes, static_scale, cap, rate, heads_first, window, offset)
 
 
 def _read_window(size: Any, is_causal: bool) -> Window:
@@ -142,8 +144,19 @@ def _read_window(size: Any, is_causal: bool) -> Window:
             f"local_window_size must be a count or a pair (before, after), none negative, got "
             f"{size!r}; (n, 0) sees the query's own key and the n before it"
         )
-    before, after = (None if n is None or n >= FARTHEST else n for n in read)
+    before, after = read
     return before, 0 if arguments.static_flag(is_causal, "is_causal") else after
+
+
+def _window_edges(offset: Any, window: Window, sizes: Sizes) -> tuple[Any, Any]:
+    """Returns the first query's window. A huge offset and a huge side may cancel."""
+    offset = arguments.as_integers(0 if offset is None else offset, "query_offset")
+    offset = _fit(offset, sizes.batch, "query_offset", "the batch shape")
+    before, after = window
+    return (
+        None if before is None else arguments.shift_positions(offset, -before, FARTHEST),
+        None if after is None else arguments.shift_positions(offset, after + 1, FARTHEST),
+    )
 
 
 def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
@@ -152,7 +165,7 @@ def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
         # Only the two offsets that shapes alone give are static. Were every concrete one, an
         # eager decoding loop would compile at each step.
         usual = (0, keys - queries)
-        return offset if isinstance(offset, int) and offset in usual and queries > 1 else None
+        return offset if isinstance(offset, int) and offset in usual and queries != 1 else None
     if window != (None, None) and queries != keys:
         raise ValueError(
             f"is_causal or local_window_size with {queries} queries and {keys} keys needs "
@@ -212,7 +225,8 @@ def _logits_shape(sizes: Sizes) -> tuple[int, ...]:
     return (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
 
 
-def _read_bias(bias: Any, sizes: Sizes) -> Array | None:
+def read_bias(bias: Any, sizes: Sizes) -> Array | None:
+    """Reads what is added to the logits."""
     if bias is None:
         return None
     bias = arguments.as_array(bias, "bias")
@@ -223,7 +237,8 @@ def _read_bias(bias: Any, sizes: Sizes) -> Array | None:
     return _fit(bias, _logits_shape(sizes), "bias", "[..., N, T, S]")
 
 
-def _read_mask(mask: Any, sizes: Sizes) -> Array | None:
+def read_mask(mask: Any, sizes: Sizes) -> Array | None:
+    """Reads which keys are seen."""
     if mask is None:
         return None
     mask = arguments.as_array(mask, "mask")
@@ -238,7 +253,7 @@ def _read_mask(mask: Any, sizes: Sizes) -> Array | None:
 def _read_sinks(sinks: Any, sizes: Sizes) -> Array | None:
     if sinks is None:
         return None
-    sinks = arguments.as_array(sinks, "sinks")
+    sinks = arguments.as_real(sinks, "sinks")
     if sinks.shape != (sizes.heads,):
         raise ValueError(
             f"sinks must have shape [N] = ({sizes.heads},), got {sinks.shape}; "
@@ -249,21 +264,28 @@ def _read_sinks(sinks: Any, sizes: Sizes) -> Array | None:
 
 def _read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
     if scale is None:
-        return 1 / math.sqrt(max(head_size, 1)), None
-    if arguments.is_concrete(scale):
+        if not jax.export.is_symbolic_dim(head_size):
+            return 1 / math.sqrt(max(head_size, 1)), None
+        scale = jnp.asarray(head_size) ** -0.5
+    # Were a concrete array static too, each new value would compile.
+    if not isinstance(scale, jax.Array | np.ndarray):
         return arguments.static_float(scale, "scale"), None
-    if jnp.ndim(scale):
-        raise ValueError(f"scale must be a scalar, got shape {jnp.shape(scale)}; scale the query")
-    return 1.0, scale
+    if scale.ndim:
+        error = TypeError if arguments.is_concrete(scale) else ValueError
+        raise error(f"scale must be one real number, got shape {scale.shape}; scale the query")
+    return 1.0, arguments.as_real(scale, "scale")
 
 
-def _read_soft_cap(cap: Any) -> float | None:
+def _read_soft_cap(cap: Any, *dtypes: Any) -> float | None:
     if cap is None:
         return None
     cap = arguments.static_float(cap, "logits_soft_cap")
     if not cap > 0:
         raise ValueError(f"logits_soft_cap must be positive, got {cap}; pass None for no cap")
-    return cap if math.isfinite(cap) else None
+    # Dividing by a cap outside these bounds would leave the range. One above them changes no logit
+    # that has digits left after its point, and one below leaves them all as good as 0.
+    bound = math.sqrt(jnp.finfo(arguments.accumulation_dtype(*dtypes)).max)
+    return None if cap > bound else max(cap, 1 / bound)
 
 
 def _read_dropout(rate: Any, key: Any) -> tuple[float, Array | None]:

@@ -1,6 +1,11 @@
-"""`lstm` and `gru`."""
+"""`lstm` and `gru`.
 
-from collections.abc import Callable, Sequence
+Their implementations take `x` [B, T, M], perhaps flags `valid` [B, T], the state `h` and an LSTM's
+`c` [B, D], and the weights by their names, all of one type. The options are the `cell` ("lstm" or a
+GRU's convention), the names of its `activations`, and `reverse`.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +13,36 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to, static_flag
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.moments import masked
+from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
-from jaxops.ops.recurrent.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights, checked_gru, checked_lstm
 from jaxops.ops.sequence_batch import as_lengths, as_sequences, over_batch, within_lengths
-from jaxops.xla.recurrent import Arrays, Cell, Stage, run_cell
+from jaxops.reference import recurrent as reference
+from jaxops.xla import recurrent as xla
+
+_WEIGHTS = {"weight_x": 2, "weight_h": 2, "bias": 1, "peephole": 1, "candidate_bias": 1}  # Ranks.
+
+
+def _layout(cell: str, saving: bool = False) -> dispatch.Layout:
+    sequences, state, by_step = ("batch", None, None), ("batch", None), (None, "batch", None)
+    operands = {"x": sequences, "valid": state, "h": state, "c": state}
+    outputs = [sequences, state, state] if cell == "lstm" else [sequences, state]
+    # An LSTM saves two states and one stage of gates; a GRU one state and two stages.
+    saved = [by_step] * 3 if saving else []
+    return operands | {name: (None,) * rank for name, rank in _WEIGHTS.items()}, outputs + saved
+
+
+_OP = dispatch.Op(
+    reference.layer,
+    xla,
+    _layout,
+    walks_batch=True,
+    saving=dispatch.Saving({"saving": True}, lambda outputs: outputs[:-3]),
+)
 
 
 class LSTMResult(NamedTuple):
@@ -39,6 +67,7 @@ def lstm(
     lengths: ArrayLike | None = None,
     initial_state: tuple[ArrayLike, ArrayLike] | None = None,
     reverse: bool = False,
+    implementation: Implementation | None = None,
 ) -> LSTMResult:
     """Runs one LSTM layer over padded sequences.
 
@@ -49,7 +78,8 @@ def lstm(
         c = A(zc) * G(zi + pi * c) + c * G(zf + pf * c)
         h = C(c) * G(zo + po * c)
 
-    The state is carried in at least float32, and results have the type of `x`.
+    The state is carried in at least float32, and results have the type of `x`. The last state
+    keeps the type of a wider `initial_state`, so that a stream can be run one step at a time.
 
     Args:
         x: [..., T, M].
@@ -57,6 +87,7 @@ def lstm(
         lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
         initial_state: (h, c), each broadcast to [..., D]. Zeros by default.
         reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
+        implementation: "xla" or "reference"; by default the first that can take the call.
 
     Returns:
         `hidden` [..., T, D], and `state`, the pair (h_last, c_last) after the last step taken.
@@ -78,7 +109,7 @@ def lstm(
         )
     reverse = static_flag(reverse, "reverse")
     operands = _read(x, weights, lengths, initial_state or (None, None))
-    hidden, h, c = _layer(*operands, describe=_describe_lstm, reverse=reverse)
+    hidden, h, c = _layer(*operands, reverse=reverse, implementation=implementation)
     return LSTMResult(hidden, (h, c))
 
 
@@ -90,6 +121,7 @@ def gru(
     lengths: ArrayLike | None = None,
     initial_state: ArrayLike | None = None,
     reverse: bool = False,
+    implementation: Implementation | None = None,
 ) -> GRUResult:
     """Runs one GRU layer over padded sequences.
 
@@ -103,7 +135,8 @@ def gru(
         "paddle":         s = A(zs + (r * h) @ Ws);                   h = u * s + (1 - u) * h
         "paddle_origin":  s = A(zs + (r * h) @ Ws);                   h = u * h + (1 - u) * s
 
-    The state is carried in at least float32, and results have the type of `x`.
+    The state is carried in at least float32, and results have the type of `x`. The last state
+    keeps the type of a wider `initial_state`, so that a stream can be run one step at a time.
 
     Args:
         x: [..., T, M].
@@ -111,6 +144,7 @@ def gru(
         lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
         initial_state: broadcast to [..., D]. Zeros by default.
         reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
+        implementation: "xla" or "reference"; by default the first that can take the call.
 
     Returns:
         `hidden` [..., T, D], and `h_last` [..., D], the state after the last step taken. For
@@ -124,7 +158,7 @@ def gru(
     """
     reverse = static_flag(reverse, "reverse")
     operands = _read(x, checked_gru(weights), lengths, (initial_state,))
-    return GRUResult(*_layer(*operands, describe=_describe_gru, reverse=reverse))
+    return GRUResult(*_layer(*operands, reverse=reverse, implementation=implementation))
 
 
 def _read(
@@ -150,56 +184,38 @@ def _layer(
     lengths: Array | None,
     state: tuple[Array | None, ...],
     *,
-    describe: Callable[[Any], tuple[Cell, Sequence[Stage], Arrays]],
     reverse: bool,
+    implementation: Implementation | None,
 ) -> Sequence[Array]:
     batch, steps = x.shape[:-2], x.shape[-2]
     dtype = accumulation_dtype(*(a.dtype for a in jax.tree.leaves((x, weights, state))))
+    result_dtypes = [x.dtype, *(x.dtype if s is None else jnp.result_type(x, s) for s in state)]
+    is_lstm = isinstance(weights, LSTMWeights)
 
     def rows(batched: Any, weights: Any) -> list[Array]:
         x, lengths, state = batched
         valid = None if lengths is None else within_lengths(lengths, steps)
-        wide = jax.tree.map(lambda a: a.astype(dtype), (x, state, weights))
-        results = run_cell(*describe(wide[2]), wide[0], wide[1], valid, reverse=reverse)
-        return [y.astype(x.dtype) for y in results]
+        # A NaN in the padding would reach the weights' gradient.
+        numbers: dict[str, Any] = {"x": masked(x, None if valid is None else valid[..., None])}
+        numbers |= zip("hc", state, strict=False)
+        numbers |= {name: getattr(weights, name, None) for name in _WEIGHTS}
+        results = dispatch.run(
+            _OP,
+            "lstm" if is_lstm else "gru",
+            {name: a if a is None else a.astype(dtype) for name, a in numbers.items()}
+            | {"valid": valid},
+            implementation,
+            cell="lstm" if is_lstm else weights.convention,
+            activations=(
+                weights.act_gate,
+                weights.act_cand,
+                *([weights.act_cell] if is_lstm else []),
+            ),
+            reverse=reverse,
+        )
+        return [y.astype(to) for y, to in zip(results, result_dtypes, strict=True)]
 
     shape = (*batch, len(weights.weight_h))
     state = tuple(jnp.broadcast_to(jnp.zeros((), dtype) if s is None else s, shape) for s in state)
     lengths = None if lengths is None else jnp.broadcast_to(lengths, batch)
     return over_batch(rows, batch, (x, lengths, state), weights, num_results=1 + len(state))
-
-
-def _describe_lstm(weights: LSTMWeights) -> tuple[Cell, Sequence[Stage], Arrays]:
-    acts = [ACTIVATIONS[name] for name in (weights.act_gate, weights.act_cand, weights.act_cell)]
-
-    def update(gates: Arrays, state: Arrays, peepholes: Arrays) -> Arrays:
-        c, h = lstm_cell(gates, state[1], peepholes, *acts)
-        return h, c
-
-    peepholes = () if weights.peephole is None else tuple(jnp.split(weights.peephole, 3))
-    return Cell(update), [Stage(weights.weight_x, weights.weight_h, weights.bias)], peepholes
-
-
-def _describe_gru(weights: GRUWeights) -> tuple[Cell, Sequence[Stage], Arrays]:
-    act_gate, act_cand = ACTIVATIONS[weights.act_gate], ACTIVATIONS[weights.act_cand]
-    gate_keeps_state = weights.convention != "paddle"
-
-    def update(gates: Arrays, state: Arrays, _: Arrays) -> Arrays:
-        return (gru_update(gates[0], gates[2], state[0], act_gate, act_cand, gate_keeps_state),)
-
-    def reset_state(gates: Arrays, h: Array) -> Array:
-        return gru_reset(gates[1], h, act_gate) if gates else h
-
-    def reset_product(gates: Arrays, state: Arrays, biases: Arrays) -> Arrays:
-        xu, xr, xs, hu, hr, hs = gates
-        candidate = xs + gru_reset(xr + hr, sum(biases, hs), act_gate)
-        return update((xu + hu, xr + hr, candidate), state, ())
-
-    if weights.convention == "torch":
-        stages = [Stage(weights.weight_x, None, weights.bias), Stage(None, weights.weight_h, None)]
-        return Cell(reset_product), stages, tuple(jax.tree.leaves(weights.candidate_bias))
-    # Paddle's candidate needs the reset gate before its product, so it is a later stage.
-    whole, edge = Stage(weights.weight_x, weights.weight_h, weights.bias), 2 * len(weights.weight_h)
-    of_gates = jax.tree.map(lambda w: w[..., :edge], whole)
-    of_candidate = jax.tree.map(lambda w: w[..., edge:], whole)
-    return Cell(update, reset_state), [of_gates, of_candidate], ()

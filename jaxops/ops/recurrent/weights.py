@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops.core.arguments import static_flag
+from jaxops.core.serialization import serializable
 from jaxops.ops.parameters import (
     as_optional_parameter,
     as_parameter,
@@ -17,12 +19,13 @@ from jaxops.ops.parameters import (
     positive_size,
     uniform,
 )
-from jaxops.ops.recurrent.cells import activation_name
+from jaxops.ops.recurrent.activations import activation_name
 
 Convention: TypeAlias = Literal["torch", "paddle", "paddle_origin"]
 _STATIC = {"static": True}
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LSTMWeights:
@@ -100,6 +103,7 @@ class LSTMWeights:
         return cls(weight_x, weight_h, _add(bias_x, bias_h))
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GRUWeights:
@@ -163,7 +167,7 @@ class GRUWeights:
         """
         packed, size = _read_recurrent(weight_h_packed, "weight_h_packed", 3)
         weight_h = jnp.hstack(cut(packed.ravel(), [(size, 2 * size), (size, size)]))
-        convention = "paddle_origin" if origin_mode else "paddle"
+        convention = "paddle_origin" if static_flag(origin_mode, "origin_mode") else "paddle"
         given: Any = (weight_x, weight_h, bias, None, convention, act_gate, act_cand)
         return checked_gru(cls(*given))
 

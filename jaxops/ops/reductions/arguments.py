@@ -38,8 +38,6 @@ class Slices(NamedTuple):
 def read_slices(name: str, x: Any, axis: Axis, where: Any, *, real: bool = False) -> Slices:
     """Checks the array, the axes and the mask of the op `name`."""
     x = as_array(x, "x")
-    if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
-        raise TypeError(f"x must be an array of numbers, got {x.dtype}")
     if real and jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise TypeError(f"x must be real for {name}, got {x.dtype}; pass abs(x) or x.real")
     if where is not None:
@@ -51,8 +49,8 @@ def read_slices(name: str, x: Any, axis: Axis, where: Any, *, real: bool = False
 def read_dtype(dtype: Any, name: str) -> DType:
     """Reads a numeric type. As in `jax.numpy`, a 64-bit one needs 64-bit mode."""
     try:
-        asked = jnp.dtype(dtype)
-    except TypeError:
+        asked = np.dtype(object) if isinstance(dtype, Array) else jnp.dtype(dtype)
+    except (TypeError, ValueError):
         asked = np.dtype(object)
     if not (jnp.issubdtype(asked, jnp.number) or asked.kind == "b"):
         raise TypeError(f"{name} must be a numeric type such as jnp.int32, got {dtype!r}")

@@ -3,44 +3,47 @@
 So no implementation is differentiated, and a gradient costs one more pass over the input.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops.core import extremes, sharding
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import center, count, masked
+from jaxops.core.derivative_rule import with_rule
+from jaxops.core.moments import average, count, masked, pivot
+from jaxops.core.reductions import Reduction
 from jaxops.core.tracing import with_current_settings
 from jaxops.ops.reductions.arguments import axis_labels
 
-HAVE_RULES = frozenset({*extremes.PICKS_LARGEST, "norm1", "norm2", "norm", "deviation"})
+
+def has_rule(reduction: Reduction) -> bool:
+    """Tells whether `with_derivative` serves. JAX differentiates the formula of any other."""
+    return reduction.picks or bool(reduction.order)
 
 
 def with_derivative(
-    x: Array, where: Array | None, values: Array, indices: Array | None = None, **options: Any
-) -> Array:
-    """Returns `values`, which were computed from `stop_gradient(x)`, as a function of `x`."""
-    attached: Any = jax.custom_jvp(lambda x, where, values, indices: values)
+    reduce: Callable[..., Sequence[Array]], x: Array, where: Array | None, **options: Any
+) -> Sequence[Array]:
+    """Returns `reduce(x, where)`, which JAX then need not differentiate."""
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        x, where, _, indices = primals
-        values = attached(*primals)
+    def rule(operands: Sequence[Array], results: Sequence[Array], tangents: Any) -> list[Any]:
+        x, where = operands[0], operands[1] if operands[1:] else None
         tree: Any
-        arrays, tree = jax.tree.flatten((tangents[0], x, where, values, indices))
+        arrays, tree = jax.tree.flatten((tangents[0], x, where, (*results, None)[:2]))
         labels, kept = axis_labels(x.ndim, options["axes"])
-        (tangent,) = sharding.with_inferred_shardings(
-            lambda *xs: [_tangent(*tree.unflatten(xs), **options)],
-            sharding.Signature((labels, *[(None,) * a.ndim for a in arrays[1:]]), (kept,)),
-            arrays,
-        )
-        return values, tangent
 
-    attached.defjvp(with_current_settings(rule))
-    return attached(x, where, values, indices)
+        def tangent(*arrays: Array) -> list[Array]:
+            dx, x, where, (values, indices) = tree.unflatten(arrays)
+            return [_tangent(dx, x, where, values, indices, **options)]
+
+        signature = sharding.Signature((labels, *[(None,) * a.ndim for a in arrays[1:]]), (kept,))
+        return [*sharding.with_inferred_shardings(tangent, signature, arrays), None][: len(results)]
+
+    operands = sharding.vary_like(jax.tree.leaves((x, where)))
+    return with_rule(reduce, with_current_settings(rule), operands)
 
 
 def _tangent(
@@ -50,45 +53,61 @@ def _tangent(
     values: Array,
     indices: Array | None,
     *,
-    combine: str,
+    reduction: Reduction,
     axes: tuple[int, ...],
     propagate_nan: bool,
-    order: float = 2,
-    **_: Any,
 ) -> Array:
-    wide = accumulation_dtype(x.dtype, values.dtype)
-    spread = functools.partial(jnp.expand_dims, axis=axes)
-    x, y = masked(x, where).astype(wide), spread(values).astype(wide)
+    wide, y = accumulation_dtype(x.dtype, values.dtype), jnp.expand_dims(values, axes)
+    dx = dx.astype(wide)
+    if not reduction.picks:
+        slopes = _norm_slopes(masked(x, where).astype(wide), where, y.astype(wide), reduction, axes)
+        return (masked(slopes, where) * masked(dx, where)).sum(axes).astype(values.dtype)
+    where = extremes.taking_part(x, where, propagate_nan)
+    if reduction.order is not None:
+        dx *= jnp.sign(masked(x, where)).astype(wide)
     if indices is not None:
-        where = extremes.positions(x.shape, axes, indices.dtype) == spread(indices)
-        slopes = jnp.sign(x) if combine.startswith("abs") else jnp.ones((), wide)
-    elif combine in extremes.PICKS_LARGEST:
-        where = extremes.taking_part(x, where, propagate_nan)
-        ties = masked(extremes.ranked(x, combine) == y, where, False).astype(wide)
-        slopes = ties / ties.sum(axes, keepdims=True)
-        slopes = slopes * jnp.sign(x) if combine.startswith("abs") else slopes
-    else:
-        slopes = _norm_slopes(x, where, y, combine, axes, order)
-    if where is not None:
-        slopes, dx = masked(slopes, where), masked(dx, where)
-    return (slopes * dx.astype(wide)).sum(axes).astype(values.dtype)
+        wins = extremes.positions(x.shape, axes, indices.dtype) == jnp.expand_dims(indices, axes)
+        return masked(dx, wins).sum(axes).astype(values.dtype)
+    wins = masked(_equal(reduction.lift(x), y), where, False)
+    ties = wins.astype(wide).sum(axes)
+    ties = ties if where is None else jnp.maximum(ties, ~where.any(axes))
+    return (masked(dx, wins).sum(axes) / ties).astype(values.dtype)
+
+
+def _equal(a: Array, b: Array) -> Array:
+    """Compares a narrow type by its bits. XLA may skip the rounding of either side's value."""
+    a, b = lax.stop_gradient((a, b))
+    if a.dtype.itemsize >= 4:
+        return a == b
+    bits = [lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}") for x in (a, b)]
+    both_zero = (bits[0] | bits[1]) << 1 == 0
+    return ((bits[0] == bits[1]) | both_zero) & ~jnp.isnan(b)
 
 
 def _norm_slopes(
-    x: Array, where: Array | None, y: Array, combine: str, axes: tuple[int, ...], order: float
+    x: Array, where: Array | None, y: Array, reduction: Reduction, axes: tuple[int, ...]
 ) -> Array:
-    if combine == "norm1":
+    if reduction.order == 1:
         return jnp.sign(x)
+    if reduction.centered:
+        x, share = _half_deviations(x, where, axes), 2 / jnp.maximum(count(x, where, axes), 1)
+        if not reduction.takes_root:
+            return x * (2 * share)
     # Every division is made safe before it is selected, or its own derivative would be NaN.
     live = y != 0 if where is None else (y != 0) & where.any(axes, keepdims=True)
     y = masked(y, live, 1)
-    # XLA may multiply by 1 / y instead of dividing, and near the top of the range that is 0.
+    # XLA stores a quotient rather than repeat it. But near the top of the range 1 / y is 0.
     shrink = jnp.where(y > 1, 0.25, 1).astype(y.dtype)
-    x, y = x * shrink, y * shrink
-    if combine == "norm2":
-        return masked(x / y, live)
-    if combine == "deviation":
-        deviations, _ = center(x / 2, where, axes)  # Halved, no difference overflows.
-        return masked(deviations / y * (2 / jnp.maximum(count(x, where, axes), 1)), live)
+    if reduction.order == 2:
+        slopes = x * masked(shrink, live) * (1 / (y * shrink))
+        return slopes * share if reduction.centered else slopes
     live &= x != 0
-    return masked(jnp.sign(x) * masked(jnp.abs(x) / y, live, 1) ** (order - 1), live)
+    ratio = masked(jnp.abs(x * shrink) / (y * shrink), live, 1)
+    return masked(jnp.sign(x) * ratio ** ((reduction.order or 0) - 1), live)
+
+
+def _half_deviations(x: Array, where: Array | None, axes: tuple[int, ...]) -> Array:
+    """Halved, none overflows. The passes differ in sign, or XLA would store what they share."""
+    origin = pivot(x, where, axes) / 2
+    offset = average(origin + x * -0.5, where, axes)
+    return masked(x * 0.5 + -origin + offset, where)

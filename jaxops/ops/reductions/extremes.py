@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
+from jaxops.core.reductions import MAX, MIN
 from jaxops.ops.reductions.arguments import Axis, DType, Slices, read_slices
 from jaxops.ops.reductions.canonical import reduce_slices
 
@@ -161,7 +162,8 @@ def check_index_fits(index_dtype: DType, slices: Slices) -> None:
     """Raises unless `index_dtype` holds every position, and a value that stands for -1."""
     if not jnp.issubdtype(index_dtype, jnp.integer):
         raise TypeError(f"index_dtype must be an integer type, got {index_dtype}; use jnp.int32")
-    if slices.length > jnp.iinfo(index_dtype).max + (jnp.iinfo(index_dtype).min < 0):
+    most = jnp.iinfo(index_dtype).max + (jnp.iinfo(index_dtype).min < 0)
+    if not jax.export.is_symbolic_dim(slices.length) and slices.length > most:
         raise ValueError(
             f"index_dtype {index_dtype} is too narrow for slices of {slices.length} elements; "
             "use a wider type (64 bits need jax_enable_x64)"
@@ -185,7 +187,7 @@ def _pick(
     return reduce_slices(
         slices,
         name=name,
-        combine="max" if "max" in name else "min",
+        reduction=MAX if "max" in name else MIN,
         keepdims=keepdims,
         dtype=slices.x.dtype,
         index_dtype=index_dtype,

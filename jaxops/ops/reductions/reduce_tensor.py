@@ -1,5 +1,7 @@
 """cuDNN's `cudnnReduceTensor`."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,11 +10,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core.arguments import accumulation_dtype, as_array, check_broadcasts_to, is_concrete
-from jaxops.core.extremes import PICKS_LARGEST
+from jaxops.core import reductions
+from jaxops.core.arguments import (
+    accumulation_dtype,
+    as_array,
+    check_broadcasts_to,
+    is_concrete,
+    read_enum,
+    static_flag,
+)
+from jaxops.core.casts import saturate
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
-from jaxops.core.tracing import compiled
+from jaxops.core.reductions import Reduction
+from jaxops.core.tracing import compiled_inline
 from jaxops.enums import NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from jaxops.ops.reductions.arguments import (
     Axis,
@@ -27,16 +38,16 @@ from jaxops.ops.reductions.arguments import (
 from jaxops.ops.reductions.canonical import reduce
 from jaxops.ops.reductions.extremes import ValuesAndIndices, check_index_fits, check_not_empty
 
-_COMBINE = {
-    ReduceTensorOp.ADD: "sum",
-    ReduceTensorOp.MUL: "prod",
-    ReduceTensorOp.MIN: "min",
-    ReduceTensorOp.MAX: "max",
-    ReduceTensorOp.AMAX: "absmax",
-    ReduceTensorOp.AVG: "mean",
-    ReduceTensorOp.NORM1: "norm1",
-    ReduceTensorOp.NORM2: "norm2",
-    ReduceTensorOp.MUL_NO_ZEROS: "prod_no_zeros",
+_REDUCTIONS = {
+    ReduceTensorOp.ADD: reductions.SUM,
+    ReduceTensorOp.MUL: reductions.PRODUCT,
+    ReduceTensorOp.MIN: reductions.MIN,
+    ReduceTensorOp.MAX: reductions.MAX,
+    ReduceTensorOp.AMAX: reductions.ABSMAX,
+    ReduceTensorOp.AVG: reductions.MEAN,
+    ReduceTensorOp.NORM1: reductions.NORM1,
+    ReduceTensorOp.NORM2: reductions.NORM2,
+    ReduceTensorOp.MUL_NO_ZEROS: reductions.NONZERO_PRODUCT,
 }
 
 
@@ -75,9 +86,10 @@ def reduce_tensor(
         implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
 
     Returns:
-        The values, or `(values, indices)`. Floating-point values have the type of `x`. Integers
-        keep their type under MIN, MAX and AMAX, widen as in `sum` under ADD, NORM1 and products,
-        and become floating-point under AVG, NORM2 or a floating-point `alpha` or `beta`.
+        The values, or `(values, indices)`. Floating-point values have the type of `x`, or that of
+        a wider `previous`. Integers keep their type under MIN, MAX and AMAX, widen as in `sum`
+        under ADD, NORM1 and products, and become floating-point under AVG, NORM2 or a
+        floating-point `alpha` or `beta`. An integer `alpha` or `beta` saturates them.
 
     Example:
         >>> x = jnp.array([[1.0, -7.0], [4.0, 2.0]])
@@ -87,32 +99,33 @@ def reduce_tensor(
         >>> float(jaxops.reduce_tensor(x, "norm1", alpha=0.5, beta=1, previous=3.0))
         10.0
     """
-    op = ReduceTensorOp.parse(op)
-    combine = _COMBINE[op]
-    slices = read_slices(op.name, x, axis, None, real=combine in ("min", "max"))
-    if combine in ("min", "max"):
+    op, keepdims = read_enum(ReduceTensorOp, op, "op"), static_flag(keepdims, "keepdims")
+    reduction = _REDUCTIONS[op]
+    needs_order = reduction in (reductions.MIN, reductions.MAX)
+    slices = read_slices(op.name, x, axis, None, real=needs_order)
+    if needs_order:
         check_not_empty(op.name, slices)
-    skips_nan = NanPropagation.parse(nan_propagation) == NanPropagation.NOT_PROPAGATE_NAN
+    propagation = read_enum(NanPropagation, nan_propagation, "nan_propagation")
     weight = _read_factor(beta, "beta", 0)
     outputs = _blend(
         slices.x,
         _read_factor(alpha, "alpha", 1),
         weight,
         None if weight is None else _read_previous(previous, slices, keepdims),
-        combine=combine,
+        reduction=reduction,
         axes=slices.axes,
-        keepdims=bool(keepdims),
+        keepdims=keepdims,
         index_dtype=_read_index_dtype(op, indices, index_dtype, slices),
-        propagate_nan=not (skips_nan and combine in PICKS_LARGEST),
+        propagate_nan=propagation == NanPropagation.PROPAGATE_NAN or not reduction.picks,
         implementation=implementation,
     )
     return outputs[0] if len(outputs) == 1 else ValuesAndIndices(*outputs)
 
 
 def _read_index_dtype(op: ReduceTensorOp, indices: Any, dtype: Any, slices: Slices) -> DType | None:
-    if ReduceTensorIndices.parse(indices) == ReduceTensorIndices.NO_INDICES:
+    if read_enum(ReduceTensorIndices, indices, "indices") == ReduceTensorIndices.NO_INDICES:
         return None
-    if _COMBINE[op] not in PICKS_LARGEST:
+    if not _REDUCTIONS[op].picks:
         raise ValueError(
             f"indices exist for MIN, MAX and AMAX only, got op {op.name}; pass indices='no_indices'"
         )
@@ -142,51 +155,69 @@ def _read_previous(previous: Any, slices: Slices, keepdims: bool) -> Array:
     return previous
 
 
-def _value_dtype(combine: str, dtype: DType) -> DType:
-    if combine == "mean":
+def _value_dtype(reduction: Reduction, dtype: DType) -> DType:
+    if reduction.averaged:
         return inexact_dtype(dtype)
-    if combine == "norm2" or (dtype.kind == "c" and combine in ("norm1", "absmax")):
+    if reduction.takes_root or (dtype.kind == "c" and reduction.order is not None):
         return real_dtype(dtype)
-    return dtype if combine in PICKS_LARGEST else total_dtype(dtype)
+    return dtype if reduction.picks else total_dtype(dtype)
 
 
-@compiled
+@compiled_inline
 def _blend(
     x: Array,
     alpha: Array | None,
     beta: Array | None,
     previous: Array | None,
     *,
-    combine: str,
+    reduction: Reduction,
     axes: tuple[int, ...],
     keepdims: bool,
     index_dtype: DType | None,
     propagate_nan: bool,
     implementation: Implementation | None,
 ) -> list[Array]:
-    dtype = wide = _value_dtype(combine, x.dtype)
+    dtype = wide = _value_dtype(reduction, x.dtype)
     terms = jax.tree.leaves((alpha, beta, previous))
+    blended = dtype
     if terms and jnp.issubdtype(dtype, jnp.inexact):
-        wide = accumulation_dtype(dtype)
+        if previous is not None and jnp.issubdtype(previous.dtype, jnp.floating):
+            blended = jax.dtypes.result_type(dtype, previous)  # It may be a running total.
+        wide = accumulation_dtype(blended)
     values, *indices = reduce(
         x,
         None,
         name="reduce_tensor",
-        combine=combine,
+        reduction=reduction,
         axes=axes,
         keepdims=keepdims,
-        dtype=dtype if combine in PICKS_LARGEST else wide,
+        dtype=dtype if reduction.picks else wide,
         index_dtype=index_dtype,
         propagate_nan=propagate_nan,
         implementation=implementation,
     )
+    if not terms:
+        return [values, *indices]
     if not jnp.issubdtype(dtype, jnp.inexact) or any(t.dtype.kind == "c" for t in terms):
-        dtype = wide = jax.dtypes.result_type(dtype, *terms)
-    values = values.astype(wide)
-    if alpha is not None:
-        values = alpha.astype(wide) * values
+        blended = wide = jax.dtypes.result_type(dtype, *terms)
+    pairs = [(1 if alpha is None else alpha, values)]
     if beta is not None and previous is not None:
         # Only what 0 would not cancel is dropped, which keeps the derivative in `beta`.
-        previous = jnp.where((beta == 0) & ~jnp.isfinite(previous), 0, previous)
-        values = values + beta.astype(wide) * previous.astype(wide)
-    return [values.astype(dtype), *indices]
+        pairs.append((beta, jnp.where((beta == 0) & ~jnp.isfinite(previous), 0, previous)))
+    if jnp.issubdtype(blended, jnp.integer):
+        return [_saturating_sum(pairs, blended), *indices]
+    return [_sum_of_products(pairs, wide).astype(blended), *indices]
+
+
+def _sum_of_products(pairs: Sequence[tuple[Any, Array]], dtype: Any) -> Array:
+    products = (jnp.asarray(factor).astype(dtype) * x.astype(dtype) for factor, x in pairs)
+    return functools.reduce(jnp.add, products)
+
+
+def _saturating_sum(pairs: Sequence[tuple[Any, Array]], dtype: DType) -> Array:
+    """Sums products of integers. A total beyond the type gives its nearest value."""
+    # The integer total is exact but for a multiple of its range, which an estimate shows.
+    wide = jnp.dtype(jnp.int32) if dtype.itemsize < 4 else dtype
+    total, estimate = _sum_of_products(pairs, wide), _sum_of_products(pairs, float)
+    wrapped = abs(estimate - total.astype(float)) > 2.0 ** (8 * wide.itemsize - 1)
+    return jnp.where(wrapped, saturate(estimate, dtype), saturate(total, dtype))

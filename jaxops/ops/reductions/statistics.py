@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core.arguments import accumulation_dtype, as_array, static_float
+from jaxops.core import reductions
+from jaxops.core.arguments import accumulation_dtype, as_array, static_flag, static_float
+from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import count
+from jaxops.core.moments import count, lowered_to_float, masked
 from jaxops.core.preference import Implementation
-from jaxops.core.tracing import compiled
+from jaxops.core.tracing import compiled_inline
 from jaxops.ops.reductions.arguments import (
     Axis,
     DType,
@@ -23,8 +25,6 @@ from jaxops.ops.reductions.arguments import (
     total_dtype,
 )
 from jaxops.ops.reductions.canonical import reduce, reduce_slices
-
-_NORMS = {0: "norm0", 1: "norm1", 2: "norm2", math.inf: "absmax", -math.inf: "absmin"}
 
 
 @accepts_foreign
@@ -99,7 +99,7 @@ def mean(
     return reduce_slices(
         slices,
         name="mean",
-        combine="mean",
+        reduction=reductions.MEAN,
         keepdims=keepdims,
         dtype=inexact_dtype(slices.x.dtype),
         implementation=implementation,
@@ -176,13 +176,16 @@ def vector_norm(
     order = static_float(ord, "ord")
     if math.isnan(order):
         raise ValueError("ord must be a number, inf or -inf, got nan")
+    dtype = real_dtype(slices.x.dtype)
+    # From this order on, a norm equals its limit to the last digit, and powers would overflow.
+    if abs(order) >= 2.0 ** (jnp.finfo(accumulation_dtype(dtype)).nmant + 5):
+        order *= math.inf
     return reduce_slices(
         slices,
         name="vector_norm",
-        combine=_NORMS.get(order, "norm"),
-        order=None if order in _NORMS else order,
+        reduction=reductions.norm(order),
         keepdims=keepdims,
-        dtype=real_dtype(slices.x.dtype),
+        dtype=dtype,
         implementation=implementation,
     )[0]
 
@@ -205,13 +208,13 @@ def _total(
         where,
         name=name,
         axes=axes,
-        keepdims=bool(keepdims),
+        keepdims=static_flag(keepdims, "keepdims"),
         dtype=result,
         implementation=implementation,
     )
 
 
-@compiled
+@compiled_inline
 def _cast_and_reduce(
     x: Array,
     where: Array | None,
@@ -222,7 +225,7 @@ def _cast_and_reduce(
     dtype: DType,
     implementation: Implementation | None,
 ) -> Array:
-    # A kernel widens as it reads, so only a cast that can change a value is made here.
+    # An implementation widens as it reads, so only a cast that can change a value is made here.
     widens = dtype.itemsize > x.dtype.itemsize and all(
         jnp.issubdtype(x.dtype, kind) == jnp.issubdtype(dtype, kind)
         for kind in (jnp.floating, jnp.complexfloating)
@@ -231,7 +234,7 @@ def _cast_and_reduce(
         x if widens else x.astype(dtype),
         where,
         name=name,
-        combine=name,
+        reduction=reductions.SUM if name == "sum" else reductions.PRODUCT,
         axes=axes,
         keepdims=keepdims,
         dtype=dtype,
@@ -254,19 +257,20 @@ def _spread(
         if correction.ndim or correction.dtype.kind == "c":
             raise TypeError(f"correction must be one real number, got {correction!r}")
     else:
-        correction = float(correction)
+        correction = static_float(correction, "correction")
+        correction = correction if abs(correction) < 2**127 else correction * math.inf
     return _corrected_spread(
         x,
         where,
         correction,
         name=name,
         axes=axes,
-        keepdims=bool(keepdims),
+        keepdims=static_flag(keepdims, "keepdims"),
         implementation=implementation,
     )
 
 
-@compiled
+@compiled_inline
 def _corrected_spread(
     x: Array,
     where: Array | None,
@@ -280,18 +284,22 @@ def _corrected_spread(
     dtype = real_dtype(x.dtype)
     wide = accumulation_dtype(dtype)
 
-    def run(x: Array, where: Array | None, combine: str, axes: tuple[int, ...]) -> Array:
+    def run(x: Array, where: Array | None, reduction: Any, axes: tuple[int, ...]) -> Array:
         options = {"name": name, "keepdims": True, "dtype": wide, "implementation": implementation}
-        return reduce(x, where, combine=combine, axes=axes, **options)[0]  # type: ignore[arg-type]
+        return reduce(x, where, reduction=reduction, axes=axes, **options)[0]  # type: ignore[arg-type]
 
-    combine = "variance" if name == "var" else "deviation"
+    where = at_rank(where, x.ndim)
+    x, _ = lowered_to_float(x, where, axes)
+    reduction = reductions.VARIANCE if name == "var" else reductions.DEVIATION
     if x.dtype.kind == "c":
-        parts = jnp.stack([run(part, where, combine, axes) for part in (x.real, x.imag)])
-        spread = run(parts, None, "sum" if name == "var" else "norm2", (0,))[0]
+        parts = jnp.stack([run(part, where, reduction, axes) for part in (x.real, x.imag)])
+        spread = run(parts, None, reductions.SUM if name == "var" else reductions.NORM2, (0,))[0]
     else:
-        spread = run(x, where, combine, axes)
-    n = count(x.real.astype(wide), at_rank(where, x.ndim), axes)
+        spread = run(x, where, reduction, axes)
+    n = count(x.real.astype(wide), where, axes)
     freedom = n - jnp.asarray(correction, wide)
-    factor = jnp.where(freedom > 0, n / freedom, jnp.nan)
-    spread = (spread * (factor if name == "var" else jnp.sqrt(factor))).astype(dtype)
+    # An undefined slice turns NaN last, so that it has no gradient to spoil the others' with.
+    defined = (freedom > 0) & (n > 0)
+    factor = reduction.finish(masked(n, defined, 1) / masked(freedom, defined, 1))
+    spread = nan_unless(defined, masked(spread, defined) * factor).astype(dtype)
     return spread if keepdims else spread.squeeze(axes)

@@ -1,9 +1,10 @@
 """Attention in tiles, with memory linear in the lengths, skipping keys that are out of range.
 
-A CPU loops over a few heads at a time, in tiles that fit its cache. Any other device takes large
-tiles over all heads and sequences.
+A CPU loops over a few heads at a time, in tiles that fit its cache. Any other device, and a
+program that the compiler splits by itself, takes large tiles over all heads and sequences.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,51 +15,38 @@ from jaxops.xla.attention.gradients import gradients, sink_gradient
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import zero_gradients
 
+Call = Problem
 
-def forward(*operands: Any, on_cpu: bool, **options: Any) -> tuple[Array, Array]:
-    """Returns the output and the log-sum-exp, which without `return_residual` may be zeros."""
-    problem = Problem(*operands, **options)
-    if on_cpu and (tiles := plan.fused_forward_plan(problem)) is not None:
+
+def refusal(problem: Problem) -> str | None:
+    """Returns why there are no tiles to cut, or None."""
+    empty = any(0 in x.shape for x in (problem.query, problem.key, problem.value))
+    return "an axis is empty" if empty else None
+
+
+def forward(problem: Problem) -> tuple[Array, Array]:
+    """Returns the output and the log-sum-exp, which may be zeros if nothing reads it."""
+    if problem.is_tuned and (tiles := plan.fused_forward_plan(problem)) is not None:
         return fused.forward(problem, tiles), jnp.zeros(problem.query.shape[:-1], problem.dtype)
-    return online.forward(problem, _plan(problem, on_cpu))
+    return online.forward(problem, plan.online_plan(problem))
 
 
-def needs_residual(*operands: Any, **options: Any) -> bool:
-    """Tells whether `backward` reads the log-sum-exp."""
-    return not plan.has_short_rows(Problem(*operands, **options))
-
-
-def backward(
-    operands: Any,
-    outputs: Any,
-    cotangents: Any,
-    *,
-    wanted: tuple[bool, ...],
-    on_cpu: bool,
-    **options: Any,
-) -> tuple[Array | None, ...]:
+def backward(problem: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the gradient of each wanted operand."""
-    problem = Problem(*operands, **options)
     d_out, d_lse = cotangents
-    cotangents = (jnp.zeros_like(outputs[0]) if d_out is None else d_out, d_lse)
-    query, key, value, _, _, bias, _, sinks, _ = wanted
-    zeros = zero_gradients(problem, (query, key, value, bias))
+    d_out = jnp.zeros_like(outputs[0]) if d_out is None else d_out
+    cotangents = (d_out.astype(problem.query.dtype), d_lse)
+    zeros = zero_gradients(problem)
     if plan.has_short_rows(problem):
-        d = fused.gradients(problem, plan.fused_backward_plan(problem, on_cpu), cotangents, zeros)
+        sums = fused.gradients(problem, plan.fused_backward_plan(problem), cotangents, zeros)
     else:
-        d = gradients(problem, _plan(problem, on_cpu), outputs, cotangents, zeros)
-    d_sinks = sink_gradient(problem, outputs, cotangents) if sinks else None
-    results = (d.query, d.key, d.value, None, None, d.bias, None, d_sinks, None)
-    return tuple(
-        g if g is None else g.astype(x.dtype) for g, x in zip(results, operands, strict=True)
-    )
+        sums = gradients(problem, plan.online_plan(problem), outputs, cotangents, zeros)
+    results = sums._asdict()
+    if "sinks" in problem.wanted:
+        results["sinks"] = sink_gradient(problem, outputs, cotangents)
+    return {name: results[name].astype(getattr(problem, name).dtype) for name in problem.wanted}
 
 
-def twin(*operands: Any, **options: Any) -> tuple[Array, Array]:
+def twin(problem: Problem) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp in a form that JAX can differentiate."""
-    problem = Problem(*operands, **options)
     return online.forward(problem, plan.wide_plan(problem, plan.TWIN_LOGITS), differentiable=True)
-
-
-def _plan(problem: Problem, on_cpu: bool) -> plan.Plan:
-    return plan.cpu_plan(problem) if on_cpu else plan.wide_plan(problem)

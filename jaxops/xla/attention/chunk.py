@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core import dropout
-from jaxops.xla.attention.plan import cpu_has_bfloat16, is_decoding
-from jaxops.xla.attention.tile import Index, Tile
+from jaxops.xla import tuning
+from jaxops.xla.attention.plan import is_decoding
+from jaxops.xla.attention.tile import Index, Scale, Tile
 
 
 class Chunk(NamedTuple):
@@ -37,7 +38,7 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
 
     bias = None if problem.bias is None else tile.pairs(problem.bias, times).astype(problem.dtype)
     live = seen = None
-    if problem.has_ranges or tile.overlaps or problem.num_keys % length:
+    if problem.has_ranges or tile.overlaps or problem.num_keys % length or tile.plan.long_keys:
         position = start + jnp.arange(length, dtype=jnp.int32)
         low, high = jnp.maximum(tile.start, first), jnp.minimum(tile.end, start + length)
         bias, live = _hide(tile, bias, (low <= position) & (position < high)), low < high
@@ -51,19 +52,19 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
         seen = (lax.stop_gradient(bias).max((-3, -2)) != -jnp.inf)[..., None]
 
     key, value = (
-        tile.pinned(tile.merge_lanes(only(seen, tile.keys(x, times)).astype(operand_dtype(tile))))
+        tile.pinned(tile.merge_strands(only(seen, tile.keys(x, times)).astype(operand_dtype(tile))))
         for x in (problem.key, problem.value)
     )
     bias, live = (x if x is None else tile.pinned(tile.as_matrices(x)) for x in (bias, live))
-    return Chunk(times, key, value, bias, live, seen if seen is None else tile.merge_lanes(seen))
+    return Chunk(times, key, value, bias, live, seen if seen is None else tile.merge_strands(seen))
 
 
-def load_queries(tile: Tile, live: Array | None = None) -> tuple[Array, float]:
+def load_queries(tile: Tile, live: Array | None = None, scaled: bool = True) -> tuple[Array, Scale]:
     """Returns the tile's queries, 0 unless `live`, and the factor that their products lack."""
-    dtype, scale = operand_dtype(tile), tile.problem.scale
+    dtype, scale = operand_dtype(tile), tile.scale
     query = only(live, tile.queries(tile.problem.query)).astype(dtype)
     # Scaling the queries saves a pass over the logits, but would round a half-precision query.
-    if dtype == tile.problem.dtype:
+    if scaled and dtype == tile.problem.dtype:
         query, scale = query * scale, 1.0
     return tile.pinned(query), scale
 
@@ -79,16 +80,16 @@ def only(condition: Array | None, x: Array, otherwise: float = 0) -> Array:
     return x if condition is None else jnp.where(condition, x, otherwise)
 
 
-def capped_products(tile: Tile, query: Array, scale: float, chunk: Chunk) -> Array:
+def capped_products(tile: Tile, query: Array, scale: Scale, chunk: Chunk) -> Array:
     """Returns the logits before the bias."""
     return scale_and_cap(tile, pairwise(tile, query, chunk.key), scale)
 
 
-def scale_and_cap(tile: Tile, logits: Array, scale: float) -> Array:
+def scale_and_cap(tile: Tile, logits: Array, scale: Scale) -> Array:
     """Makes logits of products."""
     if (cap := tile.problem.soft_cap) is not None:
         return cap * jnp.tanh(logits * (scale / cap))
-    return logits if scale == 1 else logits * scale
+    return logits if isinstance(scale, float) and scale == 1 else logits * scale
 
 
 def with_bias(logits: Array, chunk: Chunk) -> Array:
@@ -138,7 +139,7 @@ def operand_dtype(tile: Tile) -> jnp.dtype:
     """Returns the type in which products take their operands."""
     problem = tile.problem
     shared = problem.query.dtype == problem.key.dtype == problem.value.dtype
-    native = not tile.plan.on_cpu or (problem.query.dtype == jnp.bfloat16 and cpu_has_bfloat16())
+    native = not tile.plan.on_cpu or (problem.query.dtype == jnp.bfloat16 and tuning.has_bfloat16())
     return problem.query.dtype if shared and native else problem.dtype
 
 

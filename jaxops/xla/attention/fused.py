@@ -1,6 +1,6 @@
 """The passes for short rows: each tile of queries meets all of its keys at once.
 
-XLA:CPU fuses product, bias, softmax and product into one kernel that never stores the logits,
+XLA:CPU fuses product, bias, softmax and product into one pass that never stores the logits,
 provided that there is one result. So the forward pass has no log-sum-exp, and the backward pass
 needs none: it takes the softmax again, and uses nothing that the forward pass computed.
 """
@@ -37,7 +37,7 @@ def forward(problem: Problem, plan: Plan) -> Array:
         values = lax.optimization_barrier(values / weights.sum(-1, keepdims=True))
         return tile.put_queries(out, only(chunk.live, values))
 
-    return over_tiles(problem, plan, step, jnp.zeros(problem.output_shape, problem.query.dtype))
+    return over_tiles(problem, plan, step, jnp.zeros(problem.output_shape, problem.output_dtype))
 
 
 def gradients(

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.casts import rounded
 from jaxops.xla.attention.chunk import (
     capped_products,
     dropped,
@@ -10,6 +11,7 @@ from jaxops.xla.attention.chunk import (
     load_queries,
     load_sinks,
     only,
+    operand_dtype,
     pairwise,
     with_bias,
 )
@@ -17,7 +19,7 @@ from jaxops.xla.attention.online import over_chunks
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import Gradients, Softmax, add_chunk, begin_tile, end_tile
-from jaxops.xla.attention.tile import Index, Tile, count_tiles
+from jaxops.xla.attention.tile import Index, Scale, Tile, count_tiles
 
 # A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
 # whole row, it has lost the logarithm of the sum altogether.
@@ -39,8 +41,8 @@ def gradients(
         tile = Tile(problem, plan, index, once=True)
         d_rows = tile.pinned(tile.queries(d_out).astype(problem.dtype))
         d_total = None if d_lse is None else tile.queries(d_lse[..., None])
-        baseline = _baseline(tile.queries(out), d_rows, d_total)
-        return _tile_gradients(tile, tile.queries(lse[..., None]), d_rows, baseline, sums)
+        outputs = tile.queries(out), tile.queries(lse[..., None])
+        return _tile_gradients(tile, *outputs, d_rows, d_total, sums)
 
     return lax.fori_loop(0, count_tiles(problem, plan), body, zeros)
 
@@ -67,14 +69,16 @@ def _baseline(out: Array, d_out: Array, d_lse: Array | None) -> Array:
 
 
 def _tile_gradients(
-    tile: Tile, lse: Array, d_out: Array, baseline: Array, sums: Gradients
+    tile: Tile, out: Array, lse: Array, d_out: Array, d_lse: Array | None, sums: Gradients
 ) -> Gradients:
     problem = tile.problem
     query, scale = load_queries(tile)
     lse = jnp.where(lse == -jnp.inf, 0, lse)
     # Dividing these by the rows' true sums corrects every product that the probabilities enter.
     correction = _rounding_correction(tile, query, scale, lse)
-    d_out, baseline = d_out * correction, baseline * correction
+    # The baseline must come from the very numbers that those products take.
+    d_out = rounded(d_out * correction, operand_dtype(tile))
+    baseline = _baseline(out, d_out, None if d_lse is None else d_lse * correction)
 
     def step(first: Index, sums: Gradients) -> Gradients:
         chunk = load_chunk(tile, first, tile.plan.keys)
@@ -89,7 +93,7 @@ def _tile_gradients(
     return end_tile(tile, sums, over_chunks(tile, step, begin_tile(sums, query, problem.dtype)))
 
 
-def _rounding_correction(tile: Tile, query: Array, scale: float, lse: Array) -> Array:
+def _rounding_correction(tile: Tile, query: Array, scale: Scale, lse: Array) -> Array:
     """Returns 1 over each row's sum of `exp(logits - lse)`. It costs nothing on usual rows."""
     coarse = jnp.abs(lse) > _COARSE_LSE
 

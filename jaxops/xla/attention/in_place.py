@@ -11,19 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.xla import tuning
 from jaxops.xla.attention.chunk import Chunk, only
 from jaxops.xla.attention.tile import Tile
 
-# LLVM vectorizes a narrower last axis badly.
-_FEWEST_COLUMNS = 32
-# Each slice is a stream of loads, and more of them outrun the prefetcher.
-_SLICES = 8
-
 
 def suits(query: Array) -> bool:
-    """Tells whether the sums that are begun are no larger than a copy of the keys would be."""
+    """Tells whether the sums that are begun cost less than a transposed copy of the keys."""
     rows, size = query.shape[-2:]
-    return rows <= size // _columns(size)
+    return rows * _columns(size) <= tuning.BEGUN_SUMS * size
 
 
 def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
@@ -36,14 +32,14 @@ def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
         return keys.astype(dtype)[..., None, :] * rows[..., first : first + width]
 
     sums = _add_up([term(first) for first in range(0, query.shape[-1], width)]).sum(-1)
-    sums = tile.merge_lanes(tile.head_major(lax.optimization_barrier(sums)))
+    sums = tile.merge_strands(tile.head_major(lax.optimization_barrier(sums)))
     return tile.pinned(only(chunk.seen, sums).swapaxes(-1, -2))
 
 
 def sum_over_keys(tile: Tile, weights: Array, chunk: Chunk) -> Array:
     """`[L, t, s]` by the chunk's values gives `[L, t, h]`."""
     problem, (start, length) = tile.problem, chunk.times
-    axis, step = -3 if problem.heads_first else -4, length // math.gcd(length, _SLICES)
+    axis, step = -3 if problem.heads_first else -4, length // math.gcd(length, tuning.MOST_SLICES)
     weights = _in_cache_order(tile, weights.swapaxes(-1, -2)[..., None])
     seen = None if chunk.seen is None else _in_cache_order(tile, chunk.seen[..., None])
 
@@ -60,15 +56,16 @@ def sum_over_keys(tile: Tile, weights: Array, chunk: Chunk) -> Array:
 
 def _columns(size: int) -> int:
     """Returns the width of the equal slices into which a key is cut."""
-    least = max(_FEWEST_COLUMNS, size // _SLICES)
+    least = max(tuning.FEWEST_COLUMNS, size // tuning.MOST_SLICES)
     return next((n for n in range(least, size) if size % n == 0), size)
 
 
 def _in_cache_order(tile: Tile, x: Array) -> Array:
-    """Splits the lanes of `[L, s, t, x]`, and orders time and heads as the cache does."""
+    """Splits the strands of `[L, s, t, x]`, and orders time and heads as the cache does."""
     block = tile.plan.block if len(x) > 1 else (1,) * len(tile.plan.block)
     x = x.reshape(block + x.shape[1:])
-    return tile.pinned(x if tile.problem.heads_first else x.swapaxes(-3, -4))
+    x = x if tile.problem.heads_first else x.swapaxes(-3, -4)
+    return tile.pinned(lax.collapse(x, -2)).reshape(x.shape)  # A last axis of 1 copies slowly.
 
 
 def _add_up(terms: list[Array]) -> Array:

@@ -25,7 +25,7 @@ from jaxops.xla.attention.chunk import (
 )
 from jaxops.xla.attention.plan import Plan, is_decoding
 from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.tile import Index, Tile, count_tiles
+from jaxops.xla.attention.tile import Index, Scale, Tile, count_tiles
 
 Carry = TypeVar("Carry")
 # Over some keys: the largest logit, the sum of exp(logit - largest), and the values so weighted.
@@ -33,12 +33,26 @@ _Softmax = tuple[Array, Array, Array]
 
 
 def over_chunks(
-    tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry, enabled: Array | bool = True
+    tile: Tile,
+    step: Callable[[Index, Carry], Carry],
+    carry: Carry,
+    enabled: Array | bool = True,
+    skipped: Index = 0,
 ) -> Carry:
     """Folds `step` over the first keys of the chunks that are in the tile's range."""
     (first, end), length = tile.key_span(), tile.plan.keys
+    first += skipped
     count = (end - first + length - 1) // length * enabled
     return lax.fori_loop(0, count, lambda i, carry: step(first + i * length, carry), carry)
+
+
+def _over_long_chunks_first(tile: Tile, step: Callable[..., Carry], carry: Carry) -> Carry:
+    """Does the same in fewer steps. `step` also takes the chunk's length."""
+    (first, end), long = tile.key_span(), tile.plan.long_keys
+    assert long is not None
+    count = (end - first) // long
+    carry = lax.fori_loop(0, count, lambda i, carry: step(first + i * long, carry, long), carry)
+    return over_chunks(tile, step, carry, skipped=count * long)
 
 
 def _over_chunks_reversibly(
@@ -63,7 +77,7 @@ def forward(problem: Problem, plan: Plan, differentiable: bool = False) -> tuple
         out, lse = _attend(tile, differentiable)
         return tile.put_queries(results[0], out), tile.put_queries(results[1], lse)
 
-    out = jnp.zeros(problem.output_shape, problem.query.dtype)
+    out = jnp.zeros(problem.output_shape, problem.output_dtype)
     lse = jnp.zeros((*problem.output_shape[:-1], 1), problem.dtype)
     out, lse = lax.fori_loop(
         0,
@@ -76,15 +90,16 @@ def forward(problem: Problem, plan: Plan, differentiable: bool = False) -> tuple
 
 def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     problem = tile.problem
-    query, scale = load_queries(tile)
+    # A padded query's NaN would else reach the derivative of a traced scale.
+    query, scale = load_queries(tile, scaled=not differentiable)
     softmax = _softmax
     if tile.plan.on_cpu and not is_decoding(query.shape[-2], tile.plan.keys):
         softmax = _packed_softmax
     elif tile.plan.on_cpu and in_place.suits(query):
         softmax = _softmax_in_place
 
-    def step(first: Index, state: _Softmax) -> _Softmax:
-        chunk = load_chunk(tile, first, tile.plan.keys)
+    def step(first: Index, state: _Softmax, length: int = tile.plan.keys) -> _Softmax:
+        chunk = load_chunk(tile, first, length)
         # A padded query spoils only its own row of results, but every key's gradient.
         rows = only(chunk.live, query) if differentiable else query
         top, total, weighted = softmax(tile, chunk, rows, scale)
@@ -98,18 +113,19 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     top = lax.stop_gradient(sink)
     weighted = jnp.zeros((*rows[:-1], problem.value.shape[-1]), problem.dtype)
     state = vary_like((top, jnp.exp(sink - _finite_shift(top)), weighted), problem.query)
-    loop: Any = _over_chunks_reversibly if differentiable else over_chunks
+    loop: Any = over_chunks if tile.plan.long_keys is None else _over_long_chunks_first
+    loop = _over_chunks_reversibly if differentiable else loop
     top, total, weighted = loop(tile, step, state)
     total = jnp.where(total == 0, 1, total)
     return weighted / total, top + jnp.log(total)
 
 
-def _softmax(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
+def _softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
     top, total, weights = _weigh(tile, chunk, capped_products(tile, query, scale, chunk))
     return top, total, sum_over_keys(tile, weights, chunk.value)
 
 
-def _softmax_in_place(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
+def _softmax_in_place(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
     products = in_place.products(tile, query, chunk)
     top, total, weights = _weigh(tile, chunk, scale_and_cap(tile, products, scale))
     return top, total, in_place.sum_over_keys(tile, weights, chunk)
@@ -123,10 +139,10 @@ def _weigh(tile: Tile, chunk: Chunk, capped: Array) -> tuple[Array, Array, Array
     return top, weights.sum(-1, keepdims=True), dropped(tile, chunk, weights)
 
 
-def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: float) -> _Softmax:
-    """Does the same in one CPU kernel that never stores the logits.
+def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
+    """Does the same in one CPU fusion that never stores the logits.
 
-    Such a kernel has one result, so the two statistics ride in two more columns of it.
+    Such a fusion has one result, so the two statistics ride in two more columns of it.
     """
     logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
     top = logits.max(-1, keepdims=True)

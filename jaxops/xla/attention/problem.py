@@ -11,9 +11,12 @@ from jaxops.core.arguments import accumulation_dtype
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The operands, then the static options.
+    """The operands, the static options, and what dispatch adds to them.
 
     Attributes:
+        unrounded: whether the output keeps the type of the sums.
+        needs_residual: whether the caller reads the log-sum-exp.
+        saving: whether a backward pass may follow.
         padded: false if it is known that every query sees a key and every key is seen.
         band: where the ranges are known, (low, high): query t sees keys t + low <= s < t + high.
         reach: the most keys that a query sees. In one sequence, n consecutive queries see at
@@ -26,20 +29,34 @@ class Problem:
     value: Array
     key_start: Array
     key_end: Array
-    bias: Array | None
-    mask: Array | None
-    sinks: Array | None
-    dropout_seeds: Array | None
-    _: dataclasses.KW_ONLY
     scale: float
-    soft_cap: float | None
-    dropout_rate: float
     heads_first: bool
-    return_residual: bool
+    unrounded: bool
+    needs_residual: bool
     padded: bool
-    band: tuple[int, int] | None
     reach: int
     sloped: bool
+    on_cpu: bool
+    partitioned: bool
+    wanted: frozenset[str]
+    bias: Array | None = None
+    mask: Array | None = None
+    sinks: Array | None = None
+    dropout_seeds: Array | None = None
+    traced_scale: Array | None = None
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    band: tuple[int, int] | None = None
+    saving: bool = False
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the work is cut for a CPU's cache, which the compiler could not shard."""
+        return self.on_cpu and not self.partitioned
+
+    @property
+    def output_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.unrounded else self.query.dtype
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -55,14 +72,14 @@ class Problem:
         return self.key.shape[-2 if self.heads_first else -3]
 
     @property
-    def lanes(self) -> tuple[int, ...]:
-        """The axes along which the work is independent: the batch axes, then the key heads."""
+    def strands(self) -> tuple[int, ...]:
+        """The batch axes, then the key heads. A strand is one key head of one sequence."""
         return (*self.query.shape[:-3], self.key.shape[-3 if self.heads_first else -2])
 
     @property
     def group(self) -> int:
         """The number of query heads to a key head."""
-        return self.query.shape[-3 if self.heads_first else -2] // self.lanes[-1]
+        return self.query.shape[-3 if self.heads_first else -2] // self.strands[-1]
 
     @property
     def output_shape(self) -> tuple[int, ...]:

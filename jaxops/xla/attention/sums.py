@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxops.xla.attention.chunk import Chunk, dropped, only, sum_over_keys, sum_over_queries
 from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.tile import Tile
+from jaxops.xla.attention.tile import Scale, Tile
 
 
 class Gradients(NamedTuple):
@@ -17,6 +17,7 @@ class Gradients(NamedTuple):
     key: Array | None
     value: Array | None
     bias: Array | None
+    traced_scale: Array | None
 
 
 class Softmax(NamedTuple):
@@ -30,27 +31,35 @@ class Softmax(NamedTuple):
     d_logits: Array
 
 
-def zero_gradients(problem: Problem, wanted: tuple[bool, ...]) -> Gradients:
-    """Returns zeros for the gradients that `wanted` flags, in the order of `Gradients`."""
-    operands = (problem.query, problem.key, problem.value, problem.bias)
-    dtypes = (problem.query.dtype, problem.dtype, problem.dtype, problem.dtype)
-    zeros = (
-        jnp.zeros(x.shape, dtype) if flag and x is not None else None
-        for x, dtype, flag in zip(operands, dtypes, wanted, strict=True)
-    )
-    return Gradients(*zeros)
+def zero_gradients(problem: Problem) -> Gradients:
+    """Returns zeros for the gradients that are wanted."""
+
+    def zeros(name: str) -> Array:
+        dtype = problem.query.dtype if name == "query" else problem.dtype
+        return jnp.zeros(getattr(problem, name).shape, dtype)
+
+    return Gradients(*(zeros(n) if n in problem.wanted else None for n in Gradients._fields))
 
 
 def begin_tile(sums: Gradients, query: Array, dtype: jnp.dtype) -> Gradients:
-    """Replaces the query's gradient by a sum over one tile's chunks, which `end_tile` stores."""
-    return sums._replace(query=None if sums.query is None else jnp.zeros(query.shape, dtype))
+    """Replaces the query's gradient by a sum over one tile's chunks, not yet scaled."""
+    needed = sums.query is not None or sums.traced_scale is not None
+    return sums._replace(query=jnp.zeros(query.shape, dtype) if needed else None)
 
 
 def end_tile(tile: Tile, before: Gradients, after: Gradients) -> Gradients:
-    """Undoes `begin_tile`, which was given `before`."""
-    if before.query is None or after.query is None:
+    """Stores that sum. `before` is what `begin_tile` was given."""
+    if (unscaled := after.query) is None:
         return after
-    return after._replace(query=tile.put_queries(before.query, after.query * tile.problem.scale))
+    if after.traced_scale is not None:
+        # A padded query may hold NaN.
+        terms = jnp.where(unscaled == 0, 0, unscaled * tile.queries(tile.problem.query))
+        after = after._replace(
+            traced_scale=tile.add_total(after.traced_scale, terms * tile.problem.scale)
+        )
+    if before.query is None:
+        return after._replace(query=None)
+    return after._replace(query=tile.put_queries(before.query, unscaled * tile.scale))
 
 
 def add_chunk(
@@ -58,12 +67,12 @@ def add_chunk(
     chunk: Chunk,
     softmax: Softmax,
     query: Array,
-    scale: float,
+    scale: Scale,
     d_out: Array,
     sums: Gradients,
 ) -> Gradients:
     """Adds one chunk's share. `query` and `d_out` must be zero where they are padding."""
-    d_query, d_key, d_value, d_bias = sums
+    d_query, d_key, d_value, d_bias, d_scale = sums
     d_logits, live = softmax.d_logits, chunk.live if tile.problem.padded else None
     if d_bias is not None:
         d_bias = tile.add_pairs(d_bias, chunk.times, only(live, d_logits))
@@ -77,4 +86,4 @@ def add_chunk(
     if d_value is not None:
         update = sum_over_queries(tile, dropped(tile, chunk, softmax.weights), d_out)
         d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
-    return Gradients(d_query, d_key, d_value, d_bias)
+    return Gradients(d_query, d_key, d_value, d_bias, d_scale)

@@ -6,7 +6,7 @@ and overlaps the one before it.
 A cut is laid out `[..., K, G, t, x]`: the block's sequences and key heads, the query heads of
 each, and time. Keys and values lack G. Any axis may be 1, to broadcast. A step computes on
 matrices, whose rows are G and t together. On a CPU they have a single batch axis too, since a
-reshape inside a fused kernel slows it by up to a sixth.
+reshape inside a fusion slows it by up to a sixth.
 """
 
 import math
@@ -21,22 +21,24 @@ from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
 
 Index: TypeAlias = Array | int
+# A number, or one for each matrix.
+Scale: TypeAlias = Array | float
 # A start and a size on each of an array's leading axes.
 Region: TypeAlias = Sequence[tuple[Index, int]]
 
 
 def count_tiles(problem: Problem, plan: Plan) -> int:
-    """Returns the number of tiles, each a block of lanes by a run of queries."""
+    """Returns the number of tiles, each a block of strands by a run of queries."""
     return math.prod(_grid(problem, plan))
 
 
 def _grid(problem: Problem, plan: Plan) -> list[int]:
-    blocks = [size // step for size, step in zip(problem.lanes, plan.block, strict=True)]
+    blocks = [size // step for size, step in zip(problem.strands, plan.block, strict=True)]
     return [*blocks, math.ceil(problem.num_queries / plan.queries)]
 
 
 class Tile:
-    """One run of queries in one block of lanes.
+    """One run of queries in one block of strands.
 
     With `once`, queries that the previous tile covered see nothing here, so that sums over
     queries count them once.
@@ -49,8 +51,10 @@ class Tile:
         for count in reversed(_grid(problem, plan)):
             coordinates.insert(0, lax.rem(index, np.int32(count)) if count > 1 else 0)
             index = lax.div(index, np.int32(count))
-        *lanes, step = coordinates
-        *self._batch, self._key_heads = ((i * n, n) for i, n in zip(lanes, plan.block, strict=True))
+        *strands, step = coordinates
+        *self._batch, self._key_heads = (
+            (i * n, n) for i, n in zip(strands, plan.block, strict=True)
+        )
         self._heads = (self._key_heads[0] * problem.group, self._key_heads[1] * problem.group)
         first = jnp.minimum(step * plan.queries, problem.num_queries - plan.queries)
         self.times = (first, plan.queries)
@@ -63,6 +67,13 @@ class Tile:
         self._fresh = (first + jnp.arange(plan.queries) >= step * plan.queries)[:, None]
         if self.overlaps:
             self.end = jnp.where(self._fresh, self.end, 0)
+
+    @property
+    def scale(self) -> Scale:
+        """What multiplies the tile's products."""
+        if (traced := self.problem.traced_scale) is None:
+            return self.problem.scale
+        return self.as_matrices(self.heads(traced[..., None, None])) * self.problem.scale
 
     def key_span(self) -> tuple[Index, Index]:
         """Returns the half-open range that holds every key in range of some query here."""
@@ -100,12 +111,12 @@ class Tile:
 
     def as_matrices(self, x: Array) -> Array:
         """Brings `[..., K, G, t, x]` to matrices. An axis of size 1 grows only if it must."""
-        *lanes, group, times, size = x.shape
+        *strands, group, times, size = x.shape
         if group * times > 1:
-            x = jnp.broadcast_to(x, (*lanes, self.problem.group, self.plan.queries, size))
-        return self.merge_lanes(x.reshape(*lanes, -1, size))
+            x = jnp.broadcast_to(x, (*strands, self.problem.group, self.plan.queries, size))
+        return self.merge_strands(x.reshape(*strands, -1, size))
 
-    def merge_lanes(self, x: Array) -> Array:
+    def merge_strands(self, x: Array) -> Array:
         """Does the same for `[..., K, s, x]`."""
         if not self.plan.on_cpu:
             return x
@@ -130,6 +141,10 @@ class Tile:
     def add_pairs(self, x: Array, times: tuple[Index, int], update: Array) -> Array:
         """Adds matrices to what `pairs` would cut."""
         return _add(x, [*self._batch, self._heads, self.times, times], self._by_head(update))
+
+    def add_total(self, x: Array, update: Array) -> Array:
+        """Adds the sum of each sequence's matrices to `[..., 1]`."""
+        return _add(x, self._batch, self._by_head(update).sum((-2, -1)))
 
     def pinned(self, x: Array) -> Array:
         """On a CPU, makes one row-major copy. XLA would else transpose again for each product."""

@@ -1,109 +1,159 @@
 """The reductions for which XLA:CPU's own lowering is far from the speed of memory."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core import extremes
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.casts import saturate
 from jaxops.core.moments import count, masked
+from jaxops.core.origin import Origin
+from jaxops.core.reductions import MEAN, MULTIPLY, SUM, Reduction
+from jaxops.xla import tuning
 from jaxops.xla.reductions import folding, positions, squares
 
-# Below this many elements a call costs more than its reduction, and the formula compiles faster.
-_MIN_SIZE = 2**12
 # XLA sums these at full speed as long as there is no mask. Others it first copies to a wider type.
 _SUMMED_WELL = ("bfloat16", "float32", "float64", "complex64", "complex128")
-_SPREADS = ("variance", "deviation")
-_PRODUCTS = ("prod", "prod_no_zeros")
 
 
-def improves_on_formula(
-    x: Array,
-    where: Array | None,
-    *,
-    combine: str,
-    axes: tuple[int, ...],
-    with_index: bool,
-    propagate_nan: bool,
-    **_: Any,
-) -> bool:
-    """Tells whether `forward` is the faster way on a CPU."""
-    length = math.prod(x.shape[a] for a in axes)
-    if x.size < _MIN_SIZE or not 1 < length < 2**31:
-        return False
-    if combine in ("sum", "mean"):
-        return where is not None or x.dtype.name not in _SUMMED_WELL
-    if combine in _SPREADS:
-        return where is None
-    if combine in ("min", "max") and not with_index and where is None and propagate_nan:
+class Call(NamedTuple):
+    """The operands and options that `ops.reductions.canonical` describes, and their target."""
+
+    x: Array
+    reduction: Reduction
+    axes: tuple[int, ...]
+    propagate_nan: bool
+    dtype: Any
+    on_cpu: bool
+    partitioned: bool
+    origin: Origin
+    where: Array | None = None
+    index_dtype: Any = None
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether `x` may be read in any order and more than once at no cost in memory."""
+        return self.origin is Origin.STORED and not self.partitioned
+
+    @property
+    def may_fold(self) -> bool:
+        """Whether an extreme may be folded: XLA shards no fold, and stores what one leaves."""
+        long = max(self.x.shape[a] for a in self.axes) >= tuning.SHORTEST_COMPUTED
+        return self.is_at_hand or (self.origin is Origin.DERIVED and long and not self.partitioned)
+
+
+def refusal(call: Call) -> str | None:
+    """Returns why the formula should run instead, or None."""
+    x, reduction = call.x, call.reduction
+    if not call.on_cpu:
+        return "its forms are tuned for a CPU"
+    # Under `vmap` a small input may be a huge one.
+    small = x.size < tuning.SMALLEST_TUNED and not _formula_stores_its_input(call)
+    if small or not 1 < math.prod(x.shape[a] for a in call.axes) < 2**31:
+        return "the formula is as fast at this size"
+    if reduction.operator == MULTIPLY and jnp.issubdtype(call.dtype, jnp.inexact):
+        return "in another order, a partial product could leave the range"
+    if _formula_is_as_fast(call):
+        return "the formula is as fast, and XLA can fuse it with its neighbours"
+    if call.index_dtype is not None or squares.fits_double(reduction, call.dtype):
+        return None
+    if call.partitioned:
+        return "a reduced axis may be sharded, and folding would gather it"
+    if not _formula_stores_its_input(call) and not (
+        call.may_fold if reduction.picks else call.is_at_hand
+    ):
+        return "folding would store an input that the formula computes as it reads"
+    return None
+
+
+def _formula_stores_its_input(call: Call) -> bool:
+    """Tells whether it takes two passes, for a scale or for NaN, that an older XLA keeps apart."""
+    seeks_nan = call.reduction.picks and jnp.issubdtype(call.x.dtype, jnp.floating)
+    twice = seeks_nan or squares.fits_double(call.reduction, call.dtype)
+    return twice and call.index_dtype is None and not tuning.XLA_FUSES_PASSES
+
+
+def _formula_is_as_fast(call: Call) -> bool:
+    x, reduction, unmasked = call.x, call.reduction, call.where is None
+    if reduction in (SUM, MEAN):
+        return unmasked and x.dtype.name in _SUMMED_WELL
+    if reduction.centered:
+        return not unmasked
+    if reduction.picks and reduction.order is None and call.index_dtype is None:
         # XLA is at its best along rows of float32 that are too short to fold well.
-        along_rows = folding.along_short_rows(x, axes)
-        return not (along_rows and x.dtype == jnp.float32 and extremes.XLA_KEEPS_NAN)
-    return combine != "norm"
+        along_rows = folding.along_short_rows(x, call.axes) and x.dtype == jnp.float32
+        return along_rows and unmasked and call.propagate_nan and extremes.XLA_KEEPS_NAN
+    return (
+        reduction.takes_root
+        and reduction.order != 2
+        and not squares.fits_double(reduction, call.dtype)
+    )
 
 
-def forward(
-    x: Array,
-    where: Array | None,
-    *,
-    formula: Callable[..., tuple[Array, ...]],
-    on_cpu: bool,
-    **options: Any,
-) -> tuple[Array, ...]:
-    """Returns (values,) or (values, indices). Other devices get `formula`, or a plain search."""
-    combine, dtype, propagate_nan = (options[k] for k in ("combine", "dtype", "propagate_nan"))
-    plain_search = options["with_index"] and where is None and propagate_nan
-    if not on_cpu and not plain_search:
-        return formula(x, where, **options)
-    shape = [n for a, n in enumerate(x.shape) if a not in options["axes"]]
-    x, where, axes = folding.merge_axes(x, where, options["axes"])
+def forward(call: Call) -> tuple[Array, ...]:
+    """Returns (values,) or (values, indices)."""
+    reduction, dtype = call.reduction, call.dtype
+    shape = [n for a, n in enumerate(call.x.shape) if a not in call.axes]
+    x, where, axes = folding.merge_axes(call.x, call.where, call.axes)
+    stored = call.origin is Origin.STORED
     found: list[Array] = []
-    if plain_search and not (on_cpu and positions.folds_well(x.shape, axes)):
-        values, *found = positions.by_search(x, combine, axes)
-    elif options["with_index"]:
-        values, *found = positions.by_folding(x, where, combine, axes, propagate_nan)
-    elif combine == "norm2":
+    if call.index_dtype is not None:
+        values, *found = _with_index(call, x, where, axes)
+    elif reduction.picks and not call.may_fold:
+        values, _ = _with_index(call._replace(index_dtype=jnp.int32), x, where, axes)
+    elif squares.fits_double(reduction, dtype) and not (reduction.order == 2 and call.is_at_hand):
+        values = squares.in_double(call.x, call.where, reduction, call.axes)
+    elif reduction.centered:
+        values = squares.spread(x, axes, reduction.takes_root, accumulation_dtype(x.dtype, dtype))
+    elif reduction.order == 2:
         values = squares.norm(x, where, axes, accumulation_dtype(x.dtype, dtype))
-    elif combine in _SPREADS:
-        values = squares.spread(x, axes, combine == "deviation", accumulation_dtype(x.dtype, dtype))
     else:
-        values = fold_values(x, where, combine, axes, propagate_nan, dtype)
-    indices = [i.reshape(shape).astype(options["index_dtype"]) for i in found]
-    return extremes.from_ranked(values.reshape(shape), dtype, combine), *indices
+        values = fold_values(x, where, reduction, axes, dtype, call.propagate_nan, stored)
+    indices = [i.reshape(shape).astype(call.index_dtype) for i in found]
+    # Of magnitudes, which are unsigned, that of the most negative integer does not fit.
+    cast = saturate if jnp.issubdtype(dtype, jnp.integer) else jnp.astype
+    return cast(values.reshape(shape), dtype), *indices
+
+
+def _with_index(
+    call: Call, x: Array, where: Array | None, axes: tuple[int, ...]
+) -> extremes.Candidates:
+    """Takes the operands with their axes merged."""
+    plain = where is None and call.propagate_nan
+    if call.may_fold and (not plain or positions.folds_well(x.shape, axes)):
+        stored = call.origin is Origin.STORED
+        return positions.by_folding(x, where, call.reduction, axes, call.propagate_nan, stored)
+    if plain and call.is_at_hand:
+        return positions.by_search(x, call.reduction, axes)
+    where = extremes.taking_part(call.x, call.where, call.propagate_nan)
+    terms = call.reduction.lift(call.x)
+    return extremes.search(call.reduction, terms, where, call.axes, call.index_dtype)
 
 
 def fold_values(
     x: Array,
     where: Array | None,
-    combine: str,
+    reduction: Reduction,
     axes: tuple[int, ...],
-    propagate_nan: bool,
     dtype: Any,
+    propagate_nan: bool = True,
+    stored: bool = True,
 ) -> Array:
     """Returns a reduction without indices, keeping the axes, in the type that it accumulates in."""
-    wide = accumulation_dtype(x.dtype, dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
-    step: Callable[[Array, Array], Array] = jnp.multiply if combine in _PRODUCTS else jnp.add
-    identity = 1 if combine in _PRODUCTS else 0
-    if combine in extremes.PICKS_LARGEST:
-        wide = extremes.ranked(jnp.zeros((), wide), combine).dtype
-        identity = extremes.identity(combine, wide)
+    identity = reduction.identity(reduction.terms(jnp.zeros((), x.dtype), dtype).dtype)
 
-        def step(a: Array, b: Array) -> Array:
-            # Fewer instructions than `maximum`, which orders the signs of zero too.
-            return jnp.where(positions.holds(combine, a, b), a, b)
+    def pick(a: Array, b: Array) -> Array:
+        # Fewer instructions than `maximum`, which orders the signs of zero too.
+        return jnp.where(extremes.holds(reduction, a, b), a, b)
 
     def read(part: folding.Part) -> Array:
         elements = part.take(x)
         mask = extremes.taking_part(elements, part.take_mask(where), propagate_nan)
-        terms = extremes.ranked(elements, "absmax" if combine == "norm1" else combine).astype(wide)
-        if combine == "prod_no_zeros":
-            terms = masked(terms, terms != 0, 1)
-        elif combine == "norm0":
-            terms = jnp.abs(jnp.sign(terms))
-        return masked(terms, mask, identity)
+        return masked(reduction.terms(elements, dtype), mask, identity)
 
-    total = folding.fold(step, x, axes, identity, read)
-    return total / count(x.astype(wide), where, axes) if combine == "mean" else total
+    step = pick if reduction.picks else reduction.operator.pair
+    total = folding.fold(step, x, axes, identity, read, stored)
+    return total / count(x.astype(total.dtype), where, axes) if reduction.averaged else total

@@ -15,26 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.moments import masked
+from jaxops.xla import tuning
+from jaxops.xla.tuning import LANES
 
 T = TypeVar("T")
-
-# Each part is a stream of loads. Beyond 16 the prefetcher loses track of them, and parts that lie
-# a multiple of the page size apart evict each other from an 8-way cache sooner still.
-_PARTS, _ALIASED_PARTS = 16, 12
-_PAGE_BYTES = 4096
-# Parts shorter than this end before the prefetcher has caught up with them.
-_STREAM_BYTES = 2 * _PAGE_BYTES
-# One 256-bit vector of float32.
-_LANES = 8
-# Interleaved parts make one stream, so only compile time limits their number.
-_INTERLEAVED_PARTS = 32
-# XLA splits a fusion of more parts than this.
-_MOST_PARTS = 64
-# What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
-# faults cost more than the read. There the fewest leftovers win.
-_HUGE_BYTES = 2**27
-# Along any axis but the last, such an input is folded in blocks that fit the last-level cache.
-_BLOCK_BYTES = 2**24
 
 
 class Part(NamedTuple):
@@ -81,7 +65,7 @@ def longest(shape: Sequence[int], axes: Sequence[int]) -> int:
 
 def streams_well(x: Array, axis: int) -> bool:
     """Tells whether consecutive parts of `axis` are long enough to be read at full speed."""
-    return math.prod(x.shape[axis:]) * x.dtype.itemsize >= _PARTS * _STREAM_BYTES
+    return math.prod(x.shape[axis:]) * x.dtype.itemsize >= tuning.PARTS * tuning.STREAM_BYTES
 
 
 def along_short_rows(x: Array, axes: tuple[int, ...]) -> bool:
@@ -92,40 +76,43 @@ def along_short_rows(x: Array, axes: tuple[int, ...]) -> bool:
 def block_length(x: Array, axis: int) -> int:
     """Returns how much of `axis` to fold at a time, so that what is left stays in cache."""
     n, size = x.shape[axis], x.size * x.dtype.itemsize
-    if size <= _HUGE_BYTES or axis == x.ndim - 1:
+    if size <= tuning.HUGE_BYTES or axis == x.ndim - 1:
         return n
-    return min(max(n * _BLOCK_BYTES // size // _ALIASED_PARTS, 1) * _ALIASED_PARTS, n)
+    return min(
+        max(n * tuning.BLOCK_BYTES // size // tuning.ALIASED_PARTS, 1) * tuning.ALIASED_PARTS, n
+    )
 
 
 def cut_block(x: Array, axis: int, offset: Array, n: int) -> list[Part]:
     """Cuts the `n` elements of `axis` from `offset` on. The parts' positions count from there."""
-    length = -(-n // _ALIASED_PARTS)
+    length = -(-n // tuning.ALIASED_PARTS)
     return [_consecutive_part(x.ndim, axis, n, i, length, offset) for i in range(0, n, length)]
 
 
-def cut(x: Array, axis: int, *, finely: bool = False) -> list[Part]:
+def cut(x: Array, axis: int, *, finely: bool = False, stored: bool = True) -> list[Part]:
     """Cuts `axis` into parts of equal length that cover it, in ascending order of `start`.
 
     `finely` allows up to 64 parts of the last axis, which leave less for later folds. XLA keeps so
-    many in one fusion only if the combining step is short.
+    many in one fusion only if the combining step is short. Unless `x` is `stored`, the parts are
+    consecutive: XLA would store it to interleave them.
     """
     n, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     is_last = axis == x.ndim - 1
-    if finely and is_last and streams_well(x, axis):
+    if finely and stored and is_last and streams_well(x, axis):
         return _interleaved_streams(axis, n, 4)
-    huge = finely and x.size * x.dtype.itemsize > _HUGE_BYTES
-    if is_last and not streams_well(x, axis):
-        for number in range(_MOST_PARTS if huge else _INTERLEAVED_PARTS, 3, -1):
-            if n % (number * _LANES) == 0:
+    huge = finely and x.size * x.dtype.itemsize > tuning.HUGE_BYTES
+    if stored and is_last and not streams_well(x, axis):
+        for number in range(tuning.MOST_PARTS if huge else tuning.INTERLEAVED_PARTS, 3, -1):
+            if n % (number * LANES) == 0:
                 return _interleaved_parts(axis, n, number)
-        if n >= 4 * _PARTS * _LANES:
+        if n >= 4 * tuning.PARTS * LANES:
             return _interleaved_streams(axis, n, 2)
-    length = -(-n // _PARTS)
-    if is_last and n > _PARTS:
+    length = -(-n // (tuning.PARTS if stored else tuning.COMPUTED_PARTS))
+    if is_last and n > tuning.PARTS:
         # Whole vectors leave no scalar remainder, and an odd number of them never aliases.
-        length = (-(-length // _LANES) | 1) * _LANES
-    elif n > _PARTS and length * inner * x.dtype.itemsize % _PAGE_BYTES == 0:
-        length = -(-n // _ALIASED_PARTS)
+        length = (-(-length // LANES) | 1) * LANES
+    elif n > tuning.PARTS and length * inner * x.dtype.itemsize % tuning.PAGE_BYTES == 0:
+        length = -(-n // tuning.ALIASED_PARTS)
     return [_consecutive_part(x.ndim, axis, n, start, length) for start in range(0, n, length)]
 
 
@@ -152,24 +139,24 @@ def _consecutive_part(
 def _interleaved_parts(axis: int, n: int, number: int) -> list[Part]:
     """Deals the vectors of the last axis out in turn. Each part has two axes in place of it."""
     steps = _vector_steps(n, number)
-    return [Part(_vectors(axis, 0, n, number, i), i * _LANES, steps, None) for i in range(number)]
+    return [Part(_vectors(axis, 0, n, number, i), i * LANES, steps, None) for i in range(number)]
 
 
 def _interleaved_streams(axis: int, n: int, streams: int) -> list[Part]:
     """Does the same for any length, in several stretches of whole turns, of which two overlap."""
 
     def rounded_up(number: int) -> int:
-        return -(-n // (streams * number * _LANES)) * number * _LANES
+        return -(-n // (streams * number * LANES)) * number * LANES
 
-    number = min(range(_PARTS, _PARTS * 3 // 4 - 1, -1), key=rounded_up)
+    number = min(range(tuning.PARTS, tuning.PARTS * 3 // 4 - 1, -1), key=rounded_up)
     length = rounded_up(number)
     steps = _vector_steps(length, number)
     parts = []
     for stream, i in itertools.product(range(streams), range(number)):
-        start = min(stream * length, n - length) + i * _LANES
+        start = min(stream * length, n - length) + i * LANES
         # No two parts start from the same slice, for XLA would copy a slice that they shared.
         turn = number - 1 if stream else 0
-        take = _vectors(axis, start - turn * _LANES, length, number, turn)
+        take = _vectors(axis, start - turn * LANES, length, number, turn)
         fresh = start + steps >= stream * length if stream == streams - 1 else None
         parts.append(Part(take, start, steps, fresh))
     return parts
@@ -180,15 +167,15 @@ def _vectors(axis: int, start: int, length: int, number: int, i: int) -> Callabl
         if x.shape[axis] == 1:
             return x[..., None]
         turns = lax.slice_in_dim(x, start, start + length, axis=axis)
-        turns = turns.reshape(*x.shape[:axis], -1, number * _LANES)
-        return turns[..., i * _LANES : (i + 1) * _LANES]
+        turns = turns.reshape(*x.shape[:axis], -1, number * LANES)
+        return turns[..., i * LANES : (i + 1) * LANES]
 
     return take
 
 
 def _vector_steps(length: int, number: int) -> Array:
-    turn = jnp.arange(length // (number * _LANES), dtype=jnp.int32)
-    return turn[:, None] * (number * _LANES) + jnp.arange(_LANES, dtype=jnp.int32)
+    turn = jnp.arange(length // (number * LANES), dtype=jnp.int32)
+    return turn[:, None] * (number * LANES) + jnp.arange(LANES, dtype=jnp.int32)
 
 
 def fold(
@@ -197,15 +184,16 @@ def fold(
     axes: tuple[int, ...],
     identity: Any,
     read: Callable[[Part], Array],
+    stored: bool = True,
 ) -> Array:
     """Reduces `x`, keeping the axes. `read` gives the terms of a part of it."""
     while True:
-        parts = cut(x, longest(x.shape, axes))
+        parts = cut(x, longest(x.shape, axes), stored=stored)
         terms = [masked(read(part), part.fresh, identity) for part in parts]
         x = finish(pairwise(combine, terms), x.ndim)
         if all(x.shape[a] == 1 for a in axes):
             return x
-        read = operator.methodcaller("take", x)
+        read, stored = operator.methodcaller("take", x), True
 
 
 def finish(folded: Array, ndim: int) -> Array:

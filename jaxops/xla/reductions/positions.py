@@ -1,24 +1,18 @@
 """The smallest or largest element and its position, from one read of the input."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core import extremes
+from jaxops.core.extremes import Candidates
 from jaxops.core.moments import masked
+from jaxops.core.reductions import LARGEST, Reduction
+from jaxops.xla import tuning
 from jaxops.xla.reductions import folding
-
-# Keys, and their positions.
-_Candidates: TypeAlias = tuple[Array, Array]
-# One scalar loop ends this many candidates sooner than several folds, which each wake threads.
-_FEW = 2**17
-# LLVM unrolls an innermost loop of fewer steps than this.
-_UNROLLED = 16
-# Up to these lengths, a last axis leaves too few parts, and XLA vectorizes any other by itself.
-_SHORT_ROW, _SHORT_COLUMN = 48, 24
 
 
 def folds_well(shape: Sequence[int], axes: tuple[int, ...]) -> bool:
@@ -28,51 +22,57 @@ def folds_well(shape: Sequence[int], axes: tuple[int, ...]) -> bool:
     """
     axis = folding.longest(shape, axes)
     if axis == len(shape) - 1:
-        return shape[axis] > _SHORT_ROW
-    return shape[axis] > _SHORT_COLUMN and (shape[-1] >= _UNROLLED or shape[-1] in (4, 8))
+        return shape[axis] > tuning.SHORT_ROW
+    return shape[axis] > tuning.SHORT_COLUMN and (
+        shape[-1] >= tuning.UNROLLED_STEPS or shape[-1] in (4, 8)
+    )
 
 
 def _is_worth_a_fold(shape: Sequence[int], axes: tuple[int, ...]) -> bool:
     axis = folding.longest(shape, axes)
-    return shape[axis] > (_UNROLLED if axis == len(shape) - 1 else 1)
+    return shape[axis] > (tuning.UNROLLED_STEPS if axis == len(shape) - 1 else 1)
 
 
-def by_search(x: Array, combine: str, axes: tuple[int, ...]) -> _Candidates:
-    """Returns the winning keys and their positions with `jax.numpy`: for a GPU, or short axes."""
+def by_search(x: Array, reduction: Reduction, axes: tuple[int, ...]) -> Candidates:
+    """Returns the winning keys and their positions from two reads, which suits short axes."""
     first = axes[0]
-    keys = jnp.moveaxis(extremes.ranked(x, combine), axes, range(first, first + len(axes)))
+    keys = jnp.moveaxis(reduction.lift(x), axes, range(first, first + len(axes)))
     keys = lax.collapse(keys, first, first + len(axes))
-    largest = extremes.PICKS_LARGEST[combine]
-    best = extremes.extreme(keys, largest, (first,), extremes.identity(combine, keys.dtype))
-    return best.squeeze(first), keys.argmax(first) if largest else keys.argmin(first)
+    at = keys.argmax(first) if reduction.operator == LARGEST else keys.argmin(first)
+    return extremes.extreme(keys, reduction, (first,)).squeeze(first), at
 
 
 def by_folding(
-    x: Array, where: Array | None, combine: str, axes: tuple[int, ...], propagate_nan: bool
-) -> _Candidates:
+    x: Array,
+    where: Array | None,
+    reduction: Reduction,
+    axes: tuple[int, ...],
+    propagate_nan: bool,
+    stored: bool,
+) -> Candidates:
     """Returns the winning keys and their positions, -1 where there is none."""
-    key_dtype = _key_dtype(extremes.ranked(jnp.zeros((), x.dtype), combine).dtype)
+    key_dtype = _key_dtype(reduction.lift(jnp.zeros((), x.dtype)).dtype)
     position_dtype = jnp.dtype(f"int{8 * key_dtype.itemsize}")
     nowhere = jnp.iinfo(position_dtype).max
 
-    def read(part: folding.Part) -> _Candidates:
+    def read(part: folding.Part) -> Candidates:
         elements = part.take(x)
         mask = extremes.taking_part(elements, part.take_mask(where), propagate_nan)
-        keys = extremes.ranked(elements, combine)
-        keys = masked(keys, mask, extremes.identity(combine, keys.dtype)).astype(key_dtype)
+        keys = reduction.lift(elements)
+        keys = masked(keys, mask, reduction.identity(keys.dtype)).astype(key_dtype)
         return keys, masked(jnp.asarray(part.start, position_dtype), mask, nowhere)
 
-    def unpack(packed: Array) -> _Candidates:
+    def unpack(packed: Array) -> Candidates:
         keys = lax.bitcast_convert_type(packed.real, key_dtype)
         return keys, lax.bitcast_convert_type(packed.imag, position_dtype)
 
     axis = folding.longest(x.shape, axes)
     in_order = where is None and propagate_nan
-    nothing = (extremes.identity(combine, key_dtype), position_dtype.type(nowhere))
+    nothing = (reduction.identity(key_dtype), position_dtype.type(nowhere))
 
-    def first_fold(parts: list[folding.Part], offset: Array | int = 0) -> _Candidates:
+    def first_fold(parts: list[folding.Part], offset: Array | int = 0) -> Candidates:
         """Tracks only which part won, and adds the position within the part after."""
-        keys, starts = _winner(combine, [read(part) for part in parts], in_order)
+        keys, starts = _winner(reduction, [read(part) for part in parts], in_order)
         positions = jnp.zeros((), position_dtype)
         for a in axes:
             if a == axis:
@@ -82,46 +82,38 @@ def by_folding(
             positions = positions * x.shape[a] + within
         return keys, positions if in_order else jnp.where(starts == nowhere, nowhere, positions)
 
-    n, block = x.shape[axis], folding.block_length(x, axis)
+    n = x.shape[axis]
+    block = folding.block_length(x, axis) if stored else n  # A loop would store its operand.
 
-    def fold_block(i: Array) -> _Candidates:
+    def fold_block(i: Array) -> Candidates:
         offset = jnp.minimum(i * block, n - block)
         return first_fold(folding.cut_block(x, axis, offset, block), offset)
 
     def merge_block(i: Array, so_far: Array) -> Array:
-        return _pack(*_winner(combine, [unpack(so_far), fold_block(i)], in_order=False), x.ndim)
+        return _pack(*_winner(reduction, [unpack(so_far), fold_block(i)], in_order=False), x.ndim)
 
     if block == n:
-        packed = _pack(*first_fold(folding.cut(x, axis, finely=in_order)), x.ndim)
+        packed = _pack(*first_fold(folding.cut(x, axis, finely=in_order, stored=stored)), x.ndim)
     else:
         shape = jax.eval_shape(fold_block, 0)[0].shape
         packed = _pack(jnp.full(shape, nothing[0]), jnp.full(shape, nothing[1]), x.ndim)
         packed = lax.fori_loop(0, -(-n // block), merge_block, packed)
 
-    while packed.size > _FEW and _is_worth_a_fold(packed.shape, axes):
+    while packed.size > tuning.FEW_CANDIDATES and _is_worth_a_fold(packed.shape, axes):
         parts = folding.cut(packed, folding.longest(packed.shape, axes))
         candidates = [unpack(part.take(packed)) for part in parts]
-        packed = _pack(*_winner(combine, candidates, in_order=False), x.ndim)
-    keys, positions = lax.reduce(
-        unpack(packed), nothing, lambda *pair: _winner(combine, pair, in_order=False), axes
-    )
-    return keys, jnp.where(positions == nowhere, -1, positions)
+        packed = _pack(*_winner(reduction, candidates, in_order=False), x.ndim)
+    return extremes.first_winner(reduction, unpack(packed), axes)
 
 
-def holds(combine: str, a: Array, b: Array) -> Array:
-    """Tells where `a` wins against `b` or ties with it."""
-    return ((a >= b) if extremes.PICKS_LARGEST[combine] else (a <= b)) | jnp.isnan(a)
-
-
-def _winner(combine: str, candidates: Sequence[_Candidates], in_order: bool) -> _Candidates:
+def _winner(reduction: Reduction, candidates: Sequence[Candidates], in_order: bool) -> Candidates:
     """Picks elementwise. `in_order` promises that an earlier candidate has the lower position."""
 
-    def better(left: _Candidates, right: _Candidates) -> _Candidates:
-        (a, i), (b, j) = left, right
-        keep = holds(combine, a, b)
+    def better(left: Candidates, right: Candidates) -> Candidates:
         if not in_order:
-            keep &= ~holds(combine, b, a) | (i < j)
-        return jnp.where(keep, a, b), jnp.where(keep, i, j)
+            return extremes.better(reduction, left, right)
+        keep = extremes.holds(reduction, left[0], right[0])
+        return jnp.where(keep, left[0], right[0]), jnp.where(keep, left[1], right[1])
 
     return folding.pairwise(better, candidates)
 

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.moments import center, masked, squares_are_in_range
+from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.moments import average, center, masked, squares_are_in_range
+from jaxops.core.reductions import Reduction
 from jaxops.xla.moments import careful_moments
 from jaxops.xla.passes import redo_unless
 from jaxops.xla.reductions import folding
@@ -15,6 +18,30 @@ from jaxops.xla.reductions import folding
 _SAMPLE = 16
 # A variance that is this share of the mean square has lost three bits to the subtraction.
 _LEAST_SHARE = 1 / 8
+# Relative to the mean, equal numbers deviate from their rounded float64 mean by less than this,
+# and fewer than 2**31 float32 numbers that are not all equal deviate by far more.
+_NO_DEVIATION = 2.0**-51
+
+
+def fits_double(reduction: Reduction, dtype: Any) -> bool:
+    """Tells whether the terms are whole powers that float64 holds, with digits to spare."""
+    powers = reduction.order in {*range(-7, 8)} - {0, 1}
+    return powers and accumulation_dtype(dtype) == jnp.float32
+
+
+def in_double(x: Array, where: Array | None, reduction: Reduction, axes: tuple[int, ...]) -> Array:
+    """Takes the plain formula in float64. With no branch, XLA need not store or gather `x`."""
+    with jax.enable_x64(True):
+        x = x.astype(jnp.float32)
+        if not reduction.centered:
+            terms = masked(reduction.lift(x.astype(jnp.float64)), where)
+            return reduction.finish(terms.sum(axes)).astype(jnp.float32)
+        # Negated, the two passes share no float64 array that XLA might store.
+        mean = -average((-x).astype(jnp.float64), None, axes)
+        variance = average(reduction.lift(x.astype(jnp.float64) - mean), None, axes)
+        variance -= jnp.square(mean * _NO_DEVIATION)
+        variance = (variance + abs(variance)) / 2  # A select would split XLA's fusion.
+        return reduction.finish(variance).astype(jnp.float32)
 
 
 def norm(x: Array, where: Array | None, axes: tuple[int, ...], wide: Any) -> Array:
@@ -64,7 +91,7 @@ def spread(x: Array, axes: tuple[int, ...], root: bool, wide: Any) -> Array:
     valid = (variance >= _LEAST_SHARE * mean_square) & (variance < math.inf)
 
     def careful() -> Array:
-        unit, _, variance = careful_moments(x.astype(wide), axes, centered=True, on_cpu=True)
+        unit, _, variance = careful_moments(x.astype(wide), None, axes, centered=True, stored=True)
         size = 1 / unit
         return jnp.sqrt(variance) * size if root else variance * size * size
 

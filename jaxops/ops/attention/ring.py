@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import dropout
-from jaxops.core.arguments import accumulation_dtype, as_floating
+from jaxops.core.arguments import accumulation_dtype, as_floating, static_flag
 from jaxops.core.autodiff import differentiable
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation, check_implementation
+from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
-from jaxops.ops.attention import dot_product_attention
-from jaxops.ops.attention.canonical import AttentionResult, Operands, attend, make_operands
+from jaxops.ops.attention.canonical import (
+    CHECKPOINT_NAMES,
+    AttentionResult,
+    Operands,
+    attend,
+    make_operands,
+)
+from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.key_range import Limits
 from jaxops.ops.attention.validation import Arrays, Options, read_arguments, read_sizes
 
@@ -27,10 +32,46 @@ from jaxops.ops.attention.validation import Arrays, Options, read_arguments, rea
 _Partial = tuple[Array, Array]
 
 
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> Array: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[True],
+    **options: Any,
+) -> AttentionResult: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: bool,
+    **options: Any,
+) -> Array | AttentionResult: ...
+
+
 @accepts_foreign
 def ring_attention(
     query: ArrayLike, key: ArrayLike, value: ArrayLike, *, axis_name: Hashable, **options: Any
-) -> Any:
+) -> Array | AttentionResult:
     """Computes `dot_product_attention` inside `shard_map`, with the time axis sharded in order.
 
     Keys and values travel round the devices, and each device attends to one shard at a time. So
@@ -60,8 +101,7 @@ def ring_attention(
     if unknown := sorted(set(options) - set(known)):
         raise TypeError(f"ring_attention has no option {unknown[0]!r}; see dot_product_attention")
     implementation = options.pop("implementation", None)
-    check_implementation(implementation)
-    residual = bool(options.pop("return_residual", False))
+    residual = static_flag(options.pop("return_residual", False), "return_residual")
     try:
         devices = lax.axis_size(axis_name)
     except NameError:
@@ -83,7 +123,7 @@ def _ring_attention(
     operands, ring = make_operands(arrays, options), _Ring(options, implementation)
     forward, backward = with_current_settings(ring.forward), with_current_settings(ring.backward)
     sinkless = vary_like(operands._replace(sinks=None), lax.axis_index(ring.axis))
-    out, lse = differentiable(forward, backward, forward)(*sinkless)
+    out, lse = differentiable(forward, backward, forward, CHECKPOINT_NAMES)(*sinkless)
     if operands.sinks is not None:
         sinks = jnp.expand_dims(operands.sinks, -1 if options.heads_first else -2)
         out, lse = _merge((out, lse), (jnp.zeros_like(out), jnp.broadcast_to(sinks, lse.shape)))
@@ -103,7 +143,7 @@ class _Ring:
         aligned = options.offset == 0 and options.sizes.queries == self.shard > 0
         if aligned and before is not None and after == 0:
             # A causal window reaches only so many shards back.
-            self.steps = min(self.devices, 1 + math.ceil(before / self.shard))
+            self.steps = min(self.devices, 1 - (-before // self.shard))
 
     def forward(self, *arrays: Any) -> _Partial:
         operands = Operands(*arrays)
@@ -173,14 +213,16 @@ class _Ring:
         sizes, seeds = self.options.sizes, operands.dropout_seeds
         if seeds is not None:
             seeds = dropout.shift_seeds(seeds, sizes.first_query(), first)
-        out, lse = attend(
-            Operands(operands.query, *held, start, end, bias, mask, None, seeds),
+        return attend(
+            Operands(
+                operands.query, *held, start, end, bias, mask, None, seeds, operands.traced_scale
+            ),
             self.options._replace(sizes=sizes._replace(keys=self.shard, ring=None)),
             Limits(key_start=start, key_end=end),
-            return_residual=True,
+            needs_residual=True,
             implementation=self.implementation,
+            unrounded=True,
         )
-        return out.astype(lse.dtype), lse
 
 
 def _travelling(gradients: dict[str, Array]) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """cuDNN's multi-head attention: projections around `dot_product_attention`."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,59 @@ from jaxops.core.arguments import (
     as_floating,
     as_positions,
     check_broadcasts_to,
+    static_flag,
     static_float,
 )
+from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.sharding import Signature, with_inferred_shardings
 from jaxops.core.tracing import compiled
-from jaxops.ops.attention import AttentionResult, dot_product_attention
-from jaxops.ops.multi_head_attention_weights import MultiHeadAttnWeights, checked_weights
+from jaxops.ops.attention.canonical import AttentionResult
+from jaxops.ops.attention.dot_product import dot_product_attention
+from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights, checked_weights
 from jaxops.ops.sequence_batch import as_sequences, within_lengths
+
+
+@overload
+def multi_head_attention(
+    weights: MultiHeadAttnWeights,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    skip: ArrayLike | None = None,
+    post_dropout_rate: float = 0.0,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> Array: ...
+
+
+@overload
+def multi_head_attention(
+    weights: MultiHeadAttnWeights,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    skip: ArrayLike | None = None,
+    post_dropout_rate: float = 0.0,
+    return_residual: Literal[True],
+    **options: Any,
+) -> AttentionResult: ...
+
+
+@overload
+def multi_head_attention(
+    weights: MultiHeadAttnWeights,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    skip: ArrayLike | None = None,
+    post_dropout_rate: float = 0.0,
+    return_residual: bool,
+    **options: Any,
+) -> Array | AttentionResult: ...
 
 
 @accepts_foreign
@@ -34,7 +79,7 @@ def multi_head_attention(
     skip: ArrayLike | None = None,
     post_dropout_rate: float = 0.0,
     **options: Any,
-) -> Any:
+) -> Array | AttentionResult:
     """Projects queries, keys and values for each head, attends, and projects the heads back.
 
         head[n] = attention(Wq[n] query + bq[n], Wk[n] key + bk[n], Wv[n] value + bv[n])
@@ -49,7 +94,7 @@ def multi_head_attention(
             share their keys and values are an axis on which those have size 1.
         key: [..., S, key size].
         value: [..., S, value size].
-        skip: cuDNN's residual input, which broadcasts to the output.
+        skip: the skip connection, cuDNN's `residuals`. It broadcasts to the output.
         post_dropout_rate: the share of the output to zero; the rest is rescaled. It draws from
             `dropout_key`, independently of the dropout on the probabilities.
         **options: those of `dot_product_attention`, `bias` and `mask` among them. `scale` is
@@ -82,8 +127,9 @@ def multi_head_attention(
         check_broadcasts_to(skip.shape, shape, "skip", "the output's shape")
     rate, dropout_key = _read_post_dropout(post_dropout_rate, options.get("dropout_key"))
 
-    heads_first = bool(options.get("heads_first"))
-    result = dot_product_attention(*_project(weights, *inputs, heads_first=heads_first), **options)
+    heads_first = static_flag(options.get("heads_first"), "heads_first")
+    q, k, v = _project(weights, *inputs, heads_first=heads_first)
+    result: Array | AttentionResult = dot_product_attention(q, k, v, **options)
     lengths = options.get("query_seq_lengths")
     out = _combine(
         weights,
@@ -156,7 +202,7 @@ def _project(
             # So the product sees finite numbers alone, and their rows turn NaN afterwards.
             finite = jnp.isfinite(x)
             y = _product("...e,nhe->...nh", jnp.where(finite, x, 0), matrix, x.ndim - 1)
-            y += jnp.where(finite.all(-1), 0, jnp.nan).astype(y.dtype)[..., None, None]
+            y += nan_unless(finite.all(-1), jnp.zeros((), y.dtype))[..., None, None]
             y = (y if bias is None else y + bias).astype(query.dtype)
         return y.swapaxes(-2, -3) if heads_first else y
 

@@ -4,14 +4,11 @@ Gates come as pre-activations, one array each, in Paddle's order. Every formula 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-from jaxops.enums import KernelType
-from jaxops.enums.paddle import ACTIVATION_NAMES
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -21,19 +18,6 @@ ACTIVATIONS: Mapping[str, Activation] = {
     "relu": jax.nn.relu,
     "identity": lambda x: x,
 }
-
-
-def activation_name(value: Any, name: str) -> str:
-    """Reads an activation in any of Paddle's spellings, and returns its key in `ACTIVATIONS`."""
-    message = f"{name} must be one of {', '.join(map(repr, ACTIVATIONS))}, got {value!r}"
-    alias = ACTIVATION_NAMES.get(value.lower()) if isinstance(value, str) else None
-    try:
-        key = KernelType.parse(alias or value).name.lower().removeprefix("v")
-    except (TypeError, ValueError) as error:
-        raise type(error)(message) from None
-    if key not in ACTIVATIONS:
-        raise ValueError(message)
-    return key
 
 
 def lstm_cell(

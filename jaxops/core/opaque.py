@@ -1,0 +1,225 @@
+"""Calls hand-scheduled code as one primitive, so that `vmap` and sharding see it whole.
+
+Left to itself, `vmap` would turn the code's branches into selects and its slices into gathers, and
+the partitioner would gather its operands. The primitive also waits until lowering to settle its
+`Target`, so a call that is placed on the CPU, or exported for a GPU, gets the code that suits it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from jaxops.core import partitioning, sharding, symbolic
+from jaxops.core.autodiff import jvp_of_nonzero
+from jaxops.core.device import default_device
+from jaxops.core.origin import Origin, origin_of
+
+
+class Target(NamedTuple):
+    """What only the whole program tells about a call.
+
+    Attributes:
+        on_cpu: whether it runs on a CPU.
+        partitioned: whether the compiler splits the code over devices by itself. It cannot do so
+            along an axis that a loop walks or that is cut into parts.
+        origin: where the first operand comes from.
+    """
+
+    on_cpu: bool
+    partitioned: bool = False
+    origin: Origin = Origin.STORED
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class OpaqueCall:
+    """One pass of an op, with its static options bound.
+
+    Attributes:
+        name: shown in jaxprs and profiles.
+        function: takes a `Target`, then the operands, and returns the results.
+        twin: takes the operands, and returns the same results in JAX that can be differentiated.
+            It also serves for a shape that is symbolic.
+        signature: the labels of their axes.
+        broadcasts: set if every array has the same leading batch axes, any number of them. It
+            lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
+        has_kernel: whether `function` launches a Pallas kernel, except on a CPU.
+        walks_batch: whether its tuned form for a CPU walks or merges the axes that may be sharded.
+    """
+
+    name: str
+    function: Callable[..., Sequence[Array]]
+    twin: sharding.Function
+    signature: sharding.Signature
+    broadcasts: frozenset[int] | None = None
+    has_kernel: bool = False
+    walks_batch: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def call_opaque(call: OpaqueCall, operands: Sequence[Array]) -> Sequence[Array]:
+    """Runs `call` on `operands`, each device on its own shard."""
+    if sharding.is_explicitly_sharded(operands):
+        local = lambda *shards: call_opaque(call, shards)  # noqa: E731
+        return sharding.on_explicit_shards(local, call.signature, operands)
+    operands = sharding.vary_like(list(operands))
+    # Bare shapes: inside the call nothing need be marked as varying over `shard_map` axes.
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+    forms = _Forms(call, shapes, partitioning.may_be_auto_sharded(operands))
+    return _opaque_p.bind(*operands, call=call, forms=forms, jaxpr=forms.expected)
+
+
+class _Forms:
+    """Traces a call for each target that is asked of it, once."""
+
+    def __init__(self, call: OpaqueCall, shapes: Sequence[Any], may_split: bool) -> None:
+        self.call, self.shapes, self.may_split = call, shapes, may_split
+        self.traced = functools.cache(self._trace)
+        target = Target(default_device().platform == "cpu")
+        self.expected = self.traced(target, False)
+        # The Pallas interpreter works through ordered callbacks, which cannot be partitioned.
+        self.has_rule = may_split and self._wants_rule(target) and not self.expected.effects
+        if self.has_rule:  # JAX tells a rule of the devices only if it finds one when tracing.
+            self.expected = self.traced(target, True)
+
+    def __repr__(self) -> str:
+        return "..."
+
+    def suited(self, on_cpu: bool, origin: Origin, context: Any) -> Any:
+        """Returns the jaxpr for one platform of the module that `context` is lowering."""
+        target = Target(on_cpu, origin=origin if on_cpu else Origin.STORED)
+        if self.expected.effects:
+            return self.expected
+        if not self.may_split or getattr(context.axis_context, "num_devices", None) == 1:
+            return self.traced(target, False)
+        essential = self.call.has_kernel and not on_cpu
+        if self.has_rule and self._wants_rule(target) and partitioning.allows(context, essential):
+            return self.traced(Target(on_cpu), True)
+        return self.traced(target._replace(partitioned=True), False)
+
+    def _wants_rule(self, target: Target) -> bool:
+        if target.on_cpu:  # A rule's operands are stored.
+            return self.call.walks_batch and target.origin is Origin.STORED
+        return self.call.has_kernel
+
+    def _trace(self, target: Target, with_rule: bool) -> Any:
+        call = self.call
+        function: sharding.Function
+        function = jax.named_call(functools.partial(call.function, target), name=call.name)
+        if with_rule:
+            whole = self.traced(target, False)
+            function = partitioning.on_auto_shards(function, call.signature, whole)
+        elif symbolic.any_symbolic(self.shapes):
+            loops = call.walks_batch and call.broadcasts is not None
+            function = symbolic.one_at_a_time(function, call.signature) if loops else call.twin
+        return jax.make_jaxpr(function)(*self.shapes)
+
+
+def _abstract_eval(*operands: Any, jaxpr: Any, **_: Any) -> tuple[list[Any], Any]:
+    first = operands[0]  # All of them vary over the same axes, and so do the results.
+    results = [
+        first.update(
+            shape=y.shape,
+            dtype=y.dtype,
+            weak_type=False,
+            sharding=first.sharding.update(spec=PartitionSpec(*[None] * y.ndim)),
+        )
+        for y in jaxpr.out_avals
+    ]
+    return results, jaxpr.effects
+
+
+def _evaluate(*operands: Array, forms: _Forms, **_: Any) -> Sequence[Array]:
+    # Compiled even under `jax.disable_jit`, as any primitive is. Step by step, `jax.debug_nans`
+    # would stop at values that never reach a result.
+    with jax.disable_jit(False):
+        return jax.jit(jaxpr_as_fun(forms.expected))(*operands)
+
+
+def _find_origin(ctx: Any, *values: Any, forms: _Forms, jaxpr: Any, **_: Any) -> Any:
+    origin = origin_of(values[0], ctx.module_context.symbol_table)
+    placed = functools.partial(_placed_p.bind, forms=forms, jaxpr=jaxpr, origin=origin)
+    return mlir.lower_fun(placed)(ctx, *values)
+
+
+def _lower(on_cpu: bool, ctx: Any, *values: Any, forms: _Forms, origin: Origin, **_: Any) -> Any:
+    jaxpr = forms.suited(on_cpu, origin, ctx.module_context)
+    inner = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
+    results = mlir.lower_fun(jaxpr_as_fun(jaxpr))(inner, *values)
+    if inner.tokens_out is not None:
+        ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, call: OpaqueCall, jaxpr: Any, **_: Any
+) -> tuple[Sequence[Array], list[int]]:
+    shared = {i for i, axis in enumerate(axes) if axis is None}
+    if call.broadcasts is not None:
+        shared &= call.broadcasts
+    in_axes = tuple(None if i in shared else 0 for i in range(len(operands)))
+    operands = jax.vmap(lambda *xs: xs, tuple(axes), in_axes)(*operands)
+    size = operands[in_axes.index(0)].shape[0]
+    if size == 0:  # No implementation need cope with an empty axis.
+        nothing = [jnp.zeros((0, *y.shape), y.dtype) for y in jaxpr.out_avals]
+        return sharding.vary_like(nothing, operands), [0] * len(nothing)
+    depth = max(map(len, call.signature.operands + call.signature.results))
+    label = sharding.visible_labels((f"mapped{depth}",), (size,))
+
+    shared_label: sharding.Labels = ()
+    if call.broadcasts is None:
+        function, twin = _mapped(call.function, in_axes), jax.vmap(call.twin, in_axes)
+        call = dataclasses.replace(call, function=function, twin=twin)
+    else:
+        shared_label = (None,)
+        operands = [jnp.expand_dims(x, 0) if i in shared else x for i, x in enumerate(operands)]
+    signature = sharding.Signature(
+        tuple(
+            (shared_label if i in shared else label) + labels
+            for i, labels in enumerate(call.signature.operands)
+        ),
+        tuple(label + labels for labels in call.signature.results),
+    )
+    results = call_opaque(dataclasses.replace(call, signature=signature), operands)
+    return results, [0] * len(results)
+
+
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, call: OpaqueCall, **params: Any
+) -> tuple[Any, Any]:
+    d_results = jvp_of_nonzero(call.twin, tuple(operands), tuple(tangents))
+    return _opaque_p.bind(*operands, call=call, **params), list(d_results)
+
+
+def _mapped(function: Callable[..., Any], in_axes: tuple[int | None, ...]) -> Callable[..., Any]:
+    return lambda target, *xs: jax.vmap(functools.partial(function, target), in_axes)(*xs)
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    # Lowering expands any high-level primitive in the call, so JAX need not look inside for one.
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    return primitive
+
+
+_opaque_p = _primitive("jaxops_call")
+_opaque_p.def_impl(_evaluate)
+batching.primitive_batchers[_opaque_p] = _batch
+ad.primitive_jvps[_opaque_p] = _jvp
+# A cached rule would get a function's arguments in place of the operands, and see no origin. So
+# that is found first, and the rules of a second primitive, which JAX does cache, do the rest.
+mlir.register_lowering(_opaque_p, _find_origin, cacheable=False)
+_placed_p = _primitive("jaxops_placed_call")
+mlir.register_lowering(_placed_p, functools.partial(_lower, False))
+mlir.register_lowering(_placed_p, functools.partial(_lower, True), platform="cpu")

@@ -1,0 +1,75 @@
+"""Tells, at lowering, whether an operand will lie in memory whatever an op does with it.
+
+XLA never stores the elementwise code before a formula such as `jnp.sum(x * x)`: it computes `x`
+as it reads. A lowering with a barrier, a branch or a loop makes it store `x`, and for a pairwise
+difference that is gigabytes. Only the program around the op shows which case holds.
+"""
+
+import enum
+import math
+from typing import Any
+
+from jax.extend.mlir import ir
+
+# How many times larger than its sources a value must be to count as expanded.
+_EXPANSION = 4
+# Bounds the search. XLA stores some part of a longer chain anyway.
+_MOST_STEPS = 256
+_PRODUCTS = ("dot_general", "convolution")
+# These only rename their operand's elements.
+_VIEWS = ("reshape", "sharding_constraint")
+# The results of these are written out, and so is anything that they make up a large part of.
+_WRITTEN = (
+    *("while", "case", "if", "custom_call", "optimization_barrier", "manual_computation"),
+    *("reduce", "reduce_window", "sort", "scatter", "dynamic_update_slice", "concatenate"),
+    *("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "collective_permute"),
+)
+
+
+class Origin(enum.Enum):
+    """Where an operand comes from."""
+
+    STORED = enum.auto()  # It is in memory, or can take the place of a temporary as large.
+    DERIVED = enum.auto()  # It is computed, element by element, from arguments about as large.
+    EXPANDED = enum.auto()  # It is computed from arrays that are all much smaller.
+
+
+def origin_of(value: Any, functions: Any) -> Origin:
+    """Follows an MLIR value back to its sources. `functions` is the module's symbol table."""
+    size, computed, large_source = _size(value), False, False
+    # Each value comes with the calls that were entered on the way to it.
+    pending: list[tuple[Any, tuple[Any, ...]]] = [(value, ())]
+    seen = set()
+    while pending:
+        value, calls = step = pending.pop()
+        if step in seen or _size(value) * _EXPANSION <= size:
+            continue
+        seen.add(step)
+        if isinstance(value.owner, ir.Block):
+            if calls:
+                pending.append((calls[-1].operands[ir.BlockArgument(value).arg_number], calls[:-1]))
+            else:
+                large_source = True
+            continue
+        op = value.owner.operation
+        kind = op.name.rpartition(".")[2]
+        contracts = kind in _PRODUCTS and any(_size(x) * _EXPANSION > size for x in op.operands)
+        if kind in _WRITTEN or contracts or len(seen) > _MOST_STEPS:
+            return Origin.STORED
+        if kind == "call":
+            body = functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].regions[0]
+            results = body.blocks[0].operations[len(body.blocks[0].operations) - 1].operands
+            pending.append((results[ir.OpResult(value).result_number], (*calls, op)))
+        elif kind == "constant":
+            large_source = True
+        else:
+            computed |= kind not in _VIEWS
+            pending += [(x, calls) for x in op.operands]
+    if not computed:
+        return Origin.STORED
+    return Origin.DERIVED if large_source else Origin.EXPANDED
+
+
+def _size(value: Any) -> int:
+    """Counts a size that is symbolic as 1."""
+    return math.prod(max(n, 1) for n in getattr(value.type, "shape", ()))

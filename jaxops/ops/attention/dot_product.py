@@ -1,0 +1,171 @@
+"""Scaled dot-product attention."""
+
+from typing import Literal, TypedDict, Unpack, overload
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops.core.arguments import as_floating, static_flag
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.ops.attention.canonical import AttentionResult, attention
+from jaxops.ops.attention.validation import read_arguments, read_sizes
+
+
+class AttentionOptions(TypedDict, total=False):
+    """The keywords of `dot_product_attention` that leave its result's type alone."""
+
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: int | tuple[int | None, int | None] | None
+    implementation: Implementation | None
+    query_offset: ArrayLike | None
+    key_start: ArrayLike | None
+    key_end: ArrayLike | None
+    segment_ids: ArrayLike | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    dropout_rate: float
+    dropout_key: Array | None
+    heads_first: bool
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
+) -> Array: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> AttentionResult: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[AttentionOptions],
+) -> Array | AttentionResult: ...
+
+
+@accepts_foreign
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    return_residual: bool = False,
+    implementation: Implementation | None = None,
+    query_offset: ArrayLike | None = None,
+    key_start: ArrayLike | None = None,
+    key_end: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    heads_first: bool = False,
+) -> Array | AttentionResult:
+    """Computes `softmax(logits) @ value` in memory linear in the lengths.
+
+    `logits = cap * tanh(scale * query . key / cap) + bias`, without the tanh if there is no cap.
+    Half-precision inputs accumulate in float32.
+
+    All conditions on what a query sees intersect. A query that sees no key, or lies past its
+    length, gives 0 and has no gradient. Such queries, and keys that no query sees, are padding:
+    they may hold anything, NaN included.
+
+    Args:
+        query: `[..., T, N, H]`. The batch axes of query, key and value broadcast.
+        key: `[..., S, K, H]`, with N a multiple of K. Query head n uses key head `n // (N // K)`.
+        value: `[..., S, K, Hv]`. Key and value may have a narrower type than the query.
+        bias: added to the logits; broadcasts to `[..., N, T, S]`. A bias of -inf hides a key.
+        mask: boolean, true where a key is seen; broadcasts to `[..., N, T, S]`.
+        scale: multiplies the products. The default is `1 / sqrt(H)`. A Python number is static;
+            an array is not, and can be learned.
+        is_causal: a query sees no key past its own position.
+        query_seq_lengths: `[...]`, the number of real queries in each sequence.
+        key_value_seq_lengths: `[...]`, the number of real keys in each sequence.
+        local_window_size: `(before, after)`, how many keys a query sees on each side of its own
+            position, None for all. One number serves for both sides.
+        return_residual: also return the log-sum-exp of each query's logits and sink.
+        implementation: "pallas", "xla" or "reference"; None takes the first that can.
+        query_offset: scalar or `[...]`. Query t stands at key position `t + query_offset`.
+            Required with `is_causal` or a window when T != S.
+        key_start: scalar, or `[..., T]` at full rank with any axis 1: the first key that a query
+            sees. Left padding is `key_start=pad[:, None]`.
+        key_end: like `key_start`: one past the last key that a query sees.
+        segment_ids: `[..., T]`, with T == S. A query sees the keys in its own run of equal ids.
+        logits_soft_cap: bounds the scaled products smoothly to plus or minus this.
+        sinks: `[N]`, one more logit per head in the softmax's denominator, with no value.
+        dropout_rate: the share of probabilities to zero; the rest are rescaled.
+        dropout_key: a PRNG key. It gives the same mask in every implementation.
+        heads_first: swaps the time and head axes of the inputs, the output and the residual.
+
+    Returns:
+        The output `[..., T, N, Hv]` in the query's type. With `return_residual`, an
+        `AttentionResult`, whose residual is at least float32, and differentiable.
+
+    Example:
+        One query at the end of a cache, with equal logits:
+
+        >>> value = jnp.array([10.0, 20.0, 60.0]).reshape(3, 1, 1)
+        >>> query, key = jnp.zeros((1, 1, 1)), jnp.zeros((3, 1, 1))
+        >>> jaxops.dot_product_attention(query, key, value, is_causal=True, query_offset=2).item()
+        30.0
+    """
+    q, k, v = as_floating(query, "query"), as_floating(key, "key"), as_floating(value, "value")
+    arrays, options = read_arguments(
+        q,
+        k,
+        v,
+        read_sizes(q, k, v, heads_first),
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        key_start=key_start,
+        key_end=key_end,
+        segment_ids=segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        heads_first=heads_first,
+    )
+    residual = static_flag(return_residual, "return_residual")
+    return attention(arrays, options=options, residual=residual, implementation=implementation)

@@ -1,0 +1,20 @@
+"""The product of a linear layer."""
+
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+
+def product(*, x: Array, weight: Array, operand_dtype: Any, dtype: Any) -> tuple[Array]:
+    """Returns `x @ weight.T` in `dtype`. Axes that `vmap` adds lead both; the weight's may be 1."""
+    if weight.ndim == 2:
+        x, weight = x.astype(operand_dtype), weight.astype(operand_dtype)
+        return (lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ())), None, dtype),)
+
+    def one(x: Array, weight: Array) -> tuple[Array]:
+        return product(x=x, weight=weight, operand_dtype=operand_dtype, dtype=dtype)
+
+    return (
+        jax.vmap(one, (0, None))(x, weight[0]) if weight.shape[0] == 1 else jax.vmap(one)(x, weight)
+    )

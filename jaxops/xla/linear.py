@@ -1,0 +1,103 @@
+"""A linear layer on a few rows, where reading the weight is the whole cost.
+
+XLA:CPU transposes and packs a product's right operand in every call, and widens a narrow operand
+as a whole first. So the weight goes on the left, and is widened a piece at a time.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.moments import masked
+from jaxops.xla import tuning
+from jaxops.xla.passes import separate_copies
+from jaxops.xla.reductions import folding
+
+
+class Call(NamedTuple):
+    """The reference's operands and options, and their target."""
+
+    x: Array
+    weight: Array
+    operand_dtype: Any
+    dtype: Any
+    on_cpu: bool
+    partitioned: bool
+
+
+def refusal(call: Call) -> str | None:
+    """Returns why the formula should run instead, or None."""
+    if not call.on_cpu or call.partitioned:
+        return "its forms are tuned for one CPU"
+    if not jnp.issubdtype(call.dtype, jnp.floating) or 0 in (*call.x.shape, *call.weight.shape):
+        return "its forms are for real numbers, and for axes that are not empty"
+    if math.prod(call.x.shape[:-1]) > tuning.LINEAR_ROWS or math.prod(call.weight.shape[:-2]) > 1:
+        return f"the formula is as fast beyond {tuning.LINEAR_ROWS} rows on one weight"
+    return None
+
+
+def forward(call: Call) -> tuple[Array]:
+    """Returns `x @ weight.T`."""
+    weight = call.weight.reshape(call.weight.shape[-2:])
+    x = call.x.reshape(-1, weight.shape[1]).astype(call.dtype)
+    if weight.dtype == x.dtype:
+        y = lax.optimization_barrier(weight @ x.T).T  # Or XLA would swap the operands back.
+    elif not tuning.XLA_FUSES_BROADCASTS and len(x) <= tuning.SEPARATE_LINEAR_ROWS:
+        # That XLA widens in registers for one row, as long as no other row shares the result.
+        pairs = zip(x[:, None], separate_copies(weight), strict=False)
+        y = jnp.concatenate([row @ w.T.astype(row.dtype) for row, w in pairs])
+    elif len(x) <= tuning.FOLDED_LINEAR_ROWS:
+        y = jnp.stack([_by_folding(row, weight) for row in x[:, None]])
+    else:
+        y = _by_strips(x, weight)
+    return (y.reshape(*call.x.shape[:-1], len(weight)),)
+
+
+def _by_folding(row: Array, weight: Array) -> Array:
+    """Widens in registers: elementwise code begins each sum, and leaves a small part of it."""
+    packed, widen = _packed(weight, row.dtype)
+    row = lax.optimization_barrier(row)  # Or XLA would compute it again for each output.
+    terms = [
+        masked(widen(part.take(packed)) * part.take(row), part.fresh)
+        for part in folding.cut(packed, 1, stored=packed is weight)
+    ]
+    return folding.finish(folding.pairwise(jnp.add, terms), 2).sum(1)
+
+
+def _by_strips(x: Array, weight: Array) -> Array:
+    """Widens a cache-sized strip of rows at a time. The last strip slides back to fit."""
+    weight, widen = _packed(weight, x.dtype)
+    outputs, inputs = weight.shape
+    count = -(-outputs // max(tuning.LINEAR_STRIP // inputs, 1))
+    rows = -(-outputs // count)
+
+    def step(i: Array, y: Array) -> Array:
+        first = jnp.minimum(i * rows, outputs - rows)
+        strip = widen(lax.dynamic_slice_in_dim(weight, first, rows))
+        return lax.dynamic_update_slice_in_dim(y, strip @ x.T, first, 0)
+
+    return lax.fori_loop(0, count, step, jnp.zeros((outputs, len(x)), x.dtype)).T
+
+
+def _packed(weight: Array, dtype: Any) -> tuple[Array, Callable[[Array], Array]]:
+    """Returns an array to cut the weight's pieces from, and the function that widens one.
+
+    XLA would convert a float8 array as a whole to cut it, and slowly. Its bytes are cut instead,
+    and go through float16, which a CPU converts.
+    """
+
+    def from_e5m2(byte: Array) -> Array:
+        return lax.bitcast_convert_type(byte.astype(jnp.int16) << 8, jnp.float16).astype(dtype)
+
+    def from_e4m3(byte: Array) -> Array:
+        # The exponent lacks its top bit, and so a factor of 2**8. Only NaN has all bits set.
+        bits = jnp.where(byte & 0x7F == 0x7F, 0x7E00, byte.astype(jnp.int16) << 7 & ~0x4000)
+        return lax.bitcast_convert_type(bits, jnp.float16).astype(dtype) * 2**8
+
+    widen = {"float8_e5m2": from_e5m2, "float8_e4m3fn": from_e4m3}.get(weight.dtype.name)
+    if widen is None:
+        return weight, lambda piece: piece.astype(dtype)
+    return lax.bitcast_convert_type(weight, jnp.int8), widen

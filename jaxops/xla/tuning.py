@@ -1,0 +1,122 @@
+"""Every constant that is tuned to a CPU, with its reason. None shapes another device's program."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+# The machine.
+
+# The float32 numbers in a 256-bit vector.
+LANES = 8
+PAGE_BYTES = 4096
+# An earlier XLA stores a broadcast that the parts of a fold use.
+XLA_FUSES_BROADCASTS = jax.__version_info__ >= (0, 11)
+# An earlier XLA stores an input that two reductions read.
+XLA_FUSES_PASSES = jax.__version_info__ >= (0, 12)
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Tells whether the CPU multiplies bfloat16. If not, widening each tile first is faster."""
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+
+
+# Attention.
+
+# A step's logits, and its copies of keys and values, should stay in the last-level cache.
+STEP_LOGITS = 2**20
+STEP_COPIED = 2**21
+# Bounds the memory where XLA stores a fusion's logits, as for some sizes and versions.
+FUSED_LOGITS = 2**22
+# Copying this many keys and values takes as long as the fixed cost of a step.
+WORTH_A_STEP = 2**17
+# Beyond this many keys, one head's no longer stay in a core's cache from one query to the next.
+WIDEST_FORWARD = 2048
+# Where the range moves with the query, chunks skip as well as widths do, and compile sooner.
+WIDEST_SLOPED_FORWARD = 512
+# Against saving the log-sum-exp, taking the softmax again wins on rows of up to 512 keys. At this
+# many it costs up to an eighth more if the output is needed too, and a fifth less if it is not.
+WIDEST_BACKWARD = 1024
+# Each tile copies and packs its keys, which wants long tiles. At the edge of its range it computes
+# logits only to hide them, which wants tiles well short of the range. So these are the rows of a
+# tile where every query sees every key, where the range is level or very long, and otherwise, by
+# the most keys that a query sees.
+UNMASKED_TILE, LEVEL_TILE = 1024, 512
+SLOPED_TILES = {512: 128, 4096: 256}
+# Fewer queries than this waste a tile's copy of the keys, however many heads share them.
+SHORTEST_TILE = 128
+# A window narrower than this hides much of any tile. With so many heads, a tile of so few queries
+# is still worth a step.
+NARROW_WINDOW, NARROW_HEADS, NARROW_TILE = 512, 8, 64
+# The keys in a chunk: enough to repay a step, and few enough for its logits to stay in cache.
+SHORTEST_CHUNK, LONGEST_CHUNK = 256, 512
+# With fewer rows than this, a product reuses each key too little to hide the cost of reading it.
+DECODING_ROWS = 32
+# Decoding in place adds slices of the cache. LLVM vectorizes a narrower slice badly, and each is a
+# stream of loads, of which more outrun the prefetcher.
+FEWEST_COLUMNS, MOST_SLICES = 32, 8
+# The sums that this begins are written in order, so they may be this many times a copy's size.
+BEGUN_SUMS = 2
+# A step of decoding that reads fewer numbers than this is too small for XLA to share it evenly
+# among its threads. It then takes so many keys at a time, for as long as there are that many.
+SMALL_DECODING_STEP, LONG_DECODING_CHUNK = 2**19, 1024
+
+# Reductions.
+
+# Below this many elements a call costs more than its reduction, and the formula compiles faster.
+SMALLEST_TUNED = 2**12
+# XLA fuses no arithmetic on fewer numbers than this into its reductions. A formula with two passes
+# over so few slices therefore stores its input, and a tuned form may too.
+FEWEST_FUSED_SLICES = 2**12
+# Each part of a fold is a stream of loads. Beyond 16 the prefetcher loses track of them, and parts
+# that lie a multiple of the page size apart evict each other from an 8-way cache sooner still.
+PARTS, ALIASED_PARTS = 16, 12
+# XLA stores an input rather than repeat its code in more parts than this. What so few leave of a
+# shorter axis than this is a large share of it.
+COMPUTED_PARTS, SHORTEST_COMPUTED = 15, 128
+# Parts shorter than this end before the prefetcher has caught up with them.
+STREAM_BYTES = 2 * PAGE_BYTES
+# Interleaved parts make one stream, so only compile time limits their number.
+INTERLEAVED_PARTS = 32
+# XLA splits a fusion of more parts than this.
+MOST_PARTS = 64
+# What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
+# faults cost more than the read. There the fewest leftovers win.
+HUGE_BYTES = 2**27
+# Along any axis but the last, such an input is folded in blocks that fit the last-level cache.
+BLOCK_BYTES = 2**24
+# One scalar loop ends this many candidates sooner than several folds, which each wake threads.
+FEW_CANDIDATES = 2**17
+# LLVM unrolls an innermost loop of fewer steps than this.
+UNROLLED_STEPS = 16
+# Up to these lengths, a last axis leaves too few parts, and XLA vectorizes any other by itself.
+SHORT_ROW, SHORT_COLUMN = 48, 24
+# From this size and length on, folding a log-sum-exp saves more than its extra passes cost.
+FOLDED_LOGSUMEXP_SIZE, FOLDED_LOGSUMEXP_AXIS = 2**19, 16
+
+# Sequences.
+
+# Projecting all of a recurrent layer's inputs first is faster until the result outgrows the cache.
+MOST_PROJECTED_BYTES = 2**24
+# Up to this many tags, Viterbi's maximum over previous tags is written out as elementwise maxima.
+# They fuse into one vectorized loop, whose compile time grows with the number of tags.
+UNROLLED_TAGS = 64
+# With fewer slots a sliding window gains little from matrix products, and the sorted copies that
+# they need outweigh the scores.
+BANDED_SLOTS = 16
+
+# Linear layers.
+
+# Beyond this many rows, packing the weight is a small part of the product.
+LINEAR_ROWS = 32
+# A narrow weight is folded once for each of up to this many rows. For more, a product of widened
+# strips is faster, in spite of writing them out.
+FOLDED_LINEAR_ROWS = 2
+# On jax 0.10 strips widen the whole weight first, which costs more than so many rows one by one.
+SEPARATE_LINEAR_ROWS = 8
+# The elements in such a strip: enough to repay a step, and few enough to stay in cache.
+LINEAR_STRIP = 2**18
