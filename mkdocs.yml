@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - attention.md
+  - models.md
   - reductions.md
   - sequences.md
   - porting.md

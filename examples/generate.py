@@ -8,142 +8,24 @@
 
 import argparse
 import functools
-import json
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from jax import Array
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import jaxops
 
-Weights = dict[str, Array]
-# Takes a layer's query, key and value for the new tokens, and attends over all tokens so far.
-Attend = Callable[[Array, Array, Array], Array]
+if not __package__:  # Run as a script, from any folder.
+    sys.path.insert(0, str(Path(__file__).parents[1]))
 
-
-class Gpt2(NamedTuple):
-    """GPT-2: learned positions, layer norm, GELU."""
-
-    key_heads: int
-    head_size: int
-    epsilon: float
-
-    def embed(self, w: Weights, tokens: Array, positions: Array) -> Array:
-        return w["wte.weight"][tokens] + w["wpe.weight"][positions]
-
-    def layer(self, w: Weights, x: Array, positions: Array, attend: Attend) -> Array:
-        def dense(name: str, x: Array) -> Array:
-            return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
-
-        qkv = dense("attn.c_attn", self.norm(w, "ln_1", x)).reshape(
-            *x.shape[:2], -1, self.head_size
-        )
-        x += dense("attn.c_proj", attend(*jnp.split(qkv, 3, axis=2)).reshape(x.shape))
-        return x + dense("mlp.c_proj", jax.nn.gelu(dense("mlp.c_fc", self.norm(w, "ln_2", x))))
-
-    def logits(self, w: Weights, x: Array) -> Array:
-        return self.norm(w, "ln_f", x) @ w["wte.weight"].T
-
-    def norm(self, w: Weights, name: str, x: Array) -> Array:
-        return jaxops.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"], epsilon=self.epsilon)
-
-
-class Llama(NamedTuple):
-    """Llama: rotary positions, RMS norm, grouped heads, a gated SiLU."""
-
-    key_heads: int
-    head_size: int
-    epsilon: float
-    rope_base: float
-
-    def embed(self, w: Weights, tokens: Array, positions: Array) -> Array:
-        return w["embed_tokens.weight"][tokens]
-
-    def layer(self, w: Weights, x: Array, positions: Array, attend: Attend) -> Array:
-        def dense(name: str, x: Array) -> Array:
-            return x @ w[f"{name}_proj.weight"].T
-
-        h = self.norm(w, "input_layernorm", x)
-        q, k, v = (
-            dense(f"self_attn.{n}", h).reshape(*x.shape[:2], -1, self.head_size) for n in "qkv"
-        )
-        q, k = (jaxops.rope(y, positions, base=self.rope_base) for y in (q, k))
-        x += dense("self_attn.o", attend(q, k, v).reshape(*x.shape[:2], -1))
-        h = self.norm(w, "post_attention_layernorm", x)
-        return x + dense("mlp.down", jax.nn.silu(dense("mlp.gate", h)) * dense("mlp.up", h))
-
-    def logits(self, w: Weights, x: Array) -> Array:
-        return self.norm(w, "norm", x) @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
-
-    def norm(self, w: Weights, name: str, x: Array) -> Array:
-        return jaxops.rms_norm(x, w[f"{name}.weight"], epsilon=self.epsilon)
-
-
-class Model(NamedTuple):
-    """A loaded model, in float32."""
-
-    network: Gpt2 | Llama
-    weights: Weights
-    layers: list[Weights]
-    tokenizer: Tokenizer
-    context: int
-    end_token: int | None
-
-
-def load(name: str) -> Model:
-    """Loads a model from a folder, or else by its name on Hugging Face."""
-    folder = Path(name)
-    if not folder.is_dir():
-        files = ["config.json", "tokenizer.json", "model*.safetensors"]
-        folder = Path(snapshot_download(name, allow_patterns=files))
-    config = json.loads((folder / "config.json").read_text())
-
-    weights: Weights = {}
-    layers: dict[int, Weights] = {}
-    for file in folder.glob("model*.safetensors"):
-        for key, array in load_file(file).items():
-            key = key.removeprefix("transformer.").removeprefix("model.")
-            target = weights
-            if key.startswith(("h.", "layers.")):
-                _, index, key = key.split(".", 2)
-                target = layers.setdefault(int(index), {})
-            target[key] = jnp.asarray(array.astype(np.float32))
-    if not layers:
-        raise ValueError(f"{folder} has no model.safetensors with transformer layers")
-    return Model(
-        _network(config),
-        weights,
-        [layers[i] for i in sorted(layers)],
-        Tokenizer.from_file(str(folder / "tokenizer.json")),
-        config.get("n_positions") or config["max_position_embeddings"],
-        config.get("eos_token_id"),
-    )
-
-
-def _network(config: dict[str, Any]) -> Gpt2 | Llama:
-    if config["model_type"] == "gpt2":
-        heads = config["n_head"]
-        return Gpt2(heads, config["n_embd"] // heads, config["layer_norm_epsilon"])
-    rope = config.get("rope_parameters") or config
-    scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
-    if config["model_type"] != "llama" or scaled or config.get("attention_bias"):
-        raise ValueError(
-            "this example runs gpt2 models, and llama ones with plain rotary positions"
-        )
-    heads = config["num_attention_heads"]
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    key_heads = config.get("num_key_value_heads", heads)
-    return Llama(key_heads, size, config["rms_norm_eps"], rope.get("rope_theta", 10000.0))
+from examples.checkpoints import Model, load
+from examples.models import Network, Weights
 
 
 def _positions(length: int, position: Array, padding: Array) -> Array:
@@ -152,36 +34,40 @@ def _positions(length: int, position: Array, padding: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _embed(
-    network: Gpt2 | Llama, w: Weights, tokens: Array, position: Array, padding: Array
-) -> Array:
+def _embed(network: Network, w: Weights, tokens: Array, position: Array, padding: Array) -> Array:
     return network.embed(w, tokens, _positions(tokens.shape[1], position, padding))
 
 
 # All layers share this one program, and each updates its own cache in place.
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _layer(
-    network: Gpt2 | Llama, w: Weights, x: Array, cache: list[Array], position: Array, padding: Array
+    network: Network, w: Weights, x: Array, cache: list[Array], position: Array, padding: Array
 ) -> tuple[Array, list[Array]]:
-    def attend(query: Array, key: Array, value: Array) -> Array:
+    def attend(query: Array, key: Array, value: Array, scale: Array | None) -> Array:
         cache[0] = jaxops.update_cache(cache[0], key, position)
         cache[1] = jaxops.update_cache(cache[1], value, position)
         return jaxops.dot_product_attention(
-            query, *cache, is_causal=True, query_offset=position, key_start=padding[:, None]
+            query,
+            cache[0],
+            cache[1],
+            scale=scale,
+            is_causal=True,
+            query_offset=position,
+            key_start=padding[:, None],
         )
 
     return network.layer(w, x, _positions(x.shape[1], position, padding), attend), cache
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _choose(network: Gpt2 | Llama, w: Weights, x: Array) -> tuple[Array, Array]:
-    logits = network.logits(w, x[:, -1])
-    return jaxops.argmax(logits, axis=-1), logits
+def _choose(network: Network, w: Weights, x: Array) -> tuple[Array, Array]:
+    logits = network.logits(w, x[:, -1:])
+    return jaxops.argmax(logits, axis=-1), logits[:, 0]
 
 
 def generate(
     model: Model, prompts: Sequence[Sequence[int]], steps: int
-) -> Iterator[tuple[Array, Array]]:
+) -> Iterator[tuple[np.ndarray, Array]]:
     """Yields, step by step, each prompt's next token and the logits that chose it."""
     longest = max(map(len, prompts))
     if not all(prompts) or longest + steps > model.context:
@@ -190,27 +76,33 @@ def generate(
         )
     padding = jnp.array([longest - len(prompt) for prompt in prompts])
     tokens = jnp.array([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
-    network, position = model.network, 0
+    network, written = model.network, 0
     shape = (len(prompts), longest + steps, network.key_heads, network.head_size)
-    caches = [[jnp.zeros(shape), jnp.zeros(shape)] for _ in model.layers]
+    caches = [[jnp.zeros(shape, jnp.float32) for _ in "kv"] for _ in model.layers]
 
     for _ in range(steps):
+        position = jax.device_put(np.int32(written))
         x = _embed(network, model.weights, tokens, position, padding)
         for i, layer in enumerate(model.layers):
             x, caches[i] = _layer(network, layer, x, caches[i], position, padding)
-        position += tokens.shape[1]
-        chosen, logits = _choose(network, model.weights, x)
-        yield chosen, logits
-        tokens = chosen[:, None]
+        written += tokens.shape[1]
+        tokens, logits = _choose(network, model.weights, x)
+        yield np.asarray(tokens)[:, 0], logits
 
 
-def _texts(model: Model, prompts: Sequence[str], steps: int) -> Iterator[list[str]]:
-    """Yields every prompt's text so far, until all have ended."""
-    rows = [model.tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
+def _texts(
+    model: Model, prompts: Sequence[str], steps: int, clock: list[tuple[float, int]]
+) -> Iterator[list[str]]:
+    """Yields every prompt's text so far, until all have ended.
+
+    `clock` gains each step's time, and the number of prompts that it served.
+    """
+    rows = [model.encode(prompt) for prompt in prompts]
     running = set(range(len(rows)))
     for tokens, _ in generate(model, [list(row) for row in rows], steps):
+        clock.append((time.perf_counter(), len(running)))
         chosen = tokens.tolist()
-        running = {i for i in running if chosen[i] != model.end_token}
+        running = {i for i in running if chosen[i] not in model.end_tokens}
         for i in running:
             rows[i].append(chosen[i])
         # A character that spans tokens decodes to this mark until its last byte comes.
@@ -234,6 +126,15 @@ def _stream(batches: Iterator[list[str]]) -> None:
     print("\x1b[J" * live + "\n\n".join(texts)[shown:])
 
 
+def _report(start: float, clock: Sequence[tuple[float, int]]) -> str:
+    """The first step reads the prompts, and the second is the first to decode. Both compile."""
+    ready = clock[:2][-1][0]
+    report = f"{ready - start:.1f} s to compile and read the prompts"
+    if tokens := sum(count for _, count in clock[2:]):
+        report += f", then {tokens / (clock[-1][0] - ready):.1f} tokens a second"
+    return report
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line."""
     parser = argparse.ArgumentParser(
@@ -244,13 +145,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--tokens", type=int, default=40, help="the most new tokens a prompt gets")
     args = parser.parse_args(argv)
+    clock: list[tuple[float, int]] = []
     try:
         model = load(args.model)
         start = time.perf_counter()
-        _stream(_texts(model, args.prompts, args.tokens))
+        _stream(_texts(model, args.prompts, max(args.tokens, 0), clock))
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
-    print(f"\n{time.perf_counter() - start:.1f} s, compiling included", file=sys.stderr)
+    if clock:
+        print(f"\n{_report(start, clock)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Programs that use jaxops, and the models that they share."""
