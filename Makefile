@@ -16,14 +16,16 @@ demo: $(VENV)/has-base
 generate: $(VENV)/has-examples
 	$(RUN) examples/generate.py $(ARGS)
 
+# Optimizing the machine code takes longer than these tests run. XLA's own passes still apply.
+test: export XLA_FLAGS ?= --xla_backend_optimization_level=0
 test: $(VENV)/has-test
-	$(PYTEST) -m "not model" --ignore tests/kernels $(ARGS)
+	$(PYTEST) -m "not (model or kernels or slow)" $(ARGS)
 
 test-kernels: $(VENV)/has-test $(VENV)/has-compilers
-	$(PYTEST) tests/kernels $(ARGS)
+	$(PYTEST) -m "kernels or slow" $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
-	$(RUN) -m pytest -m model tests/test_examples.py
+	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py
 
 lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
 	$(RUN) -m ruff check
@@ -33,7 +35,7 @@ lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
 docs: $(VENV)/has-docs
 	$(RUN) -m mkdocs build --strict
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(VENV)/has-examples
 	$(RUN) -m benchmarks --chart docs/speed.svg $(ARGS)
 
 $(VENV)/has-base: pyproject.toml constraints.txt
