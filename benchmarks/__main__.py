@@ -11,7 +11,8 @@ import jax
 from benchmarks.harness import OURS, Case, measure, pin_xla_threads, torch_process
 
 # Each is a module of this package with `cases()`, and perhaps `notes()` for what is not a time.
-SUITES = ("attention", "reductions", "sequences")
+# One that times a whole program has `report(rounds)` instead.
+SUITES = ("generation", "linear", "attention", "reductions", "sequences")
 
 
 def table(rows: Sequence[tuple[Case, Mapping[str, float]]]) -> str:
@@ -49,6 +50,10 @@ def main() -> None:
         print("A ratio is the other's time over ours: above 1, jaxops is faster.")
         for name in args.suites:
             suite = importlib.import_module(f"benchmarks.{name}")
+            if hasattr(suite, "report"):
+                if args.match in name:
+                    print(f"\n## {name}\n", *suite.report(args.rounds), sep="\n", flush=True)
+                continue
             cases = [case for case in suite.cases() if args.match in case.name]
             rows = [(case, measure(case, torch, args.rounds)) for case in cases]
             results[name] = {case.name: times for case, times in rows}

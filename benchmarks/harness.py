@@ -72,10 +72,10 @@ class TorchProcess:
 
 
 @contextlib.contextmanager
-def torch_process() -> Iterator[TorchProcess | None]:
-    """Starts PyTorch under `TORCH_PYTHON`, or else this Python. Yields None if it has none."""
+def torch_process(package: str = "torch") -> Iterator[TorchProcess | None]:
+    """Starts PyTorch under `TORCH_PYTHON` or this Python. Yields None if it lacks `package`."""
     python = os.environ.get("TORCH_PYTHON") or sys.executable
-    probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
     if subprocess.run([python, "-c", probe], check=False).returncode:
         yield None
         return
