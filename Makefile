@@ -8,7 +8,7 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate test test-kernels test-models lint docs bench
+.PHONY: demo generate test test-kernels test-gpu test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
@@ -23,6 +23,13 @@ test: $(VENV)/has-test
 
 test-kernels: $(VENV)/has-test $(VENV)/has-compilers
 	$(PYTEST) -m "kernels or slow" $(ARGS)
+
+# In an environment of its own, since the usual one has a plug-in but no CUDA run time.
+CUDA ?= cuda13
+test-gpu: export JAX_PLATFORMS = cuda,cpu
+test-gpu: $(VENV)-$(CUDA)/ready
+	$(<D)/bin/python -m jaxops check
+	$(<D)/bin/python -m pytest -v tests/kernels --on-device $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
 	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py
@@ -41,6 +48,11 @@ bench: $(VENV)/has-bench $(VENV)/has-examples
 $(VENV)/has-base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)-$(CUDA)/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(CUDA)]" pytest pytest-timeout
 	touch $@
 
 # One of the extras in pyproject.toml.

@@ -45,6 +45,16 @@ def _probes() -> Iterator[_Probe]:
     yield attention("attention, padded", 300, 530, 64, "float16", **padded)
     position = {"is_causal": True, "query_offset": [1499, 200]}
     yield attention("attention, decoding", 1, 1500, 128, "bfloat16", **position)
+    yield attention("attention, window", 1100, 1100, 64, "float16", local_window_size=(100, 7))
+    yield attention("attention, 197 tokens", 197, 197, 64, "bfloat16")
+    yield attention("attention, head size 256", 300, 300, 256, "float16", is_causal=True)
+    pattern = np.cos(np.arange(4 * 300 * 330, dtype=np.float32)).reshape(4, 300, 330)
+    yield attention("attention, bias", 300, 330, 64, "bfloat16", bias=pattern)
+    yield attention("attention, mask", 300, 330, 128, "float16", mask=pattern[0] > -0.5)
+    yield attention("attention, sinks", 300, 330, 64, "float16", sinks=pattern[:, 0, 0])
+    dropout = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0)}
+    yield attention("attention, dropout", 256, 384, 64, "float16", **dropout)
+    yield attention("attention, a prompt's chunk", 70, 1500, 64, "bfloat16", **position)
     yield reduction("sum", (520, 1000), 1, "float32")
     yield reduction("vector_norm", (1000, 520), 0, "bfloat16")
     yield reduction("max_with_index", (520, 1000), 1, "float32")
@@ -99,18 +109,21 @@ def _results(probe: _Probe, implementation: Implementation) -> list[np.ndarray[A
 
 def check() -> int:
     """Compares each implementation that this device can run with the reference."""
-    rows = []
+    passed = True
     for probe in _probes():
+        # Printed at once, so that a hang names its kernel.
+        print(f"{probe.label}, {probe.dtype}, with gradients", flush=True)
         expected = _results(probe, "reference")
         with jaxops.use_implementation("pallas"):
             names: list[Implementation] = ["xla"] if _choice(probe)[1] else ["pallas", "xla"]
         for name in names:
+            print(f"    {name:8}", end="", flush=True)
             pairs = zip(_results(probe, name), expected, strict=True)
             error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
-            verdict = "ok" if error <= _TOLERANCE[probe.dtype] else "MISMATCH"
-            rows.append((probe.label, probe.dtype, name, f"{error:.1e}", verdict))
-    print(format_table([("call and gradient", "type", "implementation", "error", ""), *rows]))
-    return int(any(row[-1] != "ok" for row in rows))
+            right = bool(error <= _TOLERANCE[probe.dtype])
+            print(f"error {error:.1e}  {'ok' if right else 'MISMATCH'}", flush=True)
+            passed &= right
+    return int(not passed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,29 +17,31 @@ class Limits(NamedTuple):
     Attributes:
         shared_memory: the most bytes that one block may ask for.
         multiprocessors: of the generation's usual model. It guides how finely work is split.
+        cache: the bytes of second-level cache in that model.
         has_tma: whether asynchronous copies use TMA and barriers, rather than `cp.async`.
         has_wgmma: whether `wgmma` exists. Elsewhere it aborts the compiler.
     """
 
     shared_memory: int
     multiprocessors: int
+    cache: int
     has_tma: bool
     has_wgmma: bool
 
 
-_KIB = 1024
+_KIB, _MIB = 2**10, 2**20
 _LIMITS = {
-    (8, 0): Limits(163 * _KIB, 108, has_tma=False, has_wgmma=False),  # A100
-    (8, 6): Limits(99 * _KIB, 82, has_tma=False, has_wgmma=False),  # A10, RTX 30
-    (8, 9): Limits(99 * _KIB, 128, has_tma=False, has_wgmma=False),  # L4, L40, RTX 40
-    (9, 0): Limits(227 * _KIB, 132, has_tma=True, has_wgmma=True),  # H100, H200
-    (10, 0): Limits(227 * _KIB, 148, has_tma=True, has_wgmma=False),  # B200
-    (10, 3): Limits(227 * _KIB, 148, has_tma=True, has_wgmma=False),  # B300
-    (12, 0): Limits(99 * _KIB, 188, has_tma=True, has_wgmma=False),  # RTX 50, RTX PRO 6000
+    (8, 0): Limits(163 * _KIB, 108, 40 * _MIB, has_tma=False, has_wgmma=False),  # A100
+    (8, 6): Limits(99 * _KIB, 82, 6 * _MIB, has_tma=False, has_wgmma=False),  # A10, RTX 30
+    (8, 9): Limits(99 * _KIB, 128, 48 * _MIB, has_tma=False, has_wgmma=False),  # L4, L40, RTX 40
+    (9, 0): Limits(227 * _KIB, 132, 50 * _MIB, has_tma=True, has_wgmma=True),  # H100, H200
+    (10, 0): Limits(227 * _KIB, 148, 126 * _MIB, has_tma=True, has_wgmma=False),  # B200
+    (10, 3): Limits(227 * _KIB, 148, 126 * _MIB, has_tma=True, has_wgmma=False),  # B300
+    (12, 0): Limits(99 * _KIB, 188, 96 * _MIB, has_tma=True, has_wgmma=False),  # RTX 50 and PRO
 }
 
 
 def limits(capability: Capability) -> Limits:
     """Returns the limits of a GPU. One that is not listed gets the least of any since 8.0."""
-    least = Limits(99 * _KIB, 64, has_tma=capability >= (9, 0), has_wgmma=False)
+    least = Limits(99 * _KIB, 64, 4 * _MIB, has_tma=capability >= (9, 0), has_wgmma=False)
     return _LIMITS.get(capability, least)

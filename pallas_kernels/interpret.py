@@ -153,9 +153,14 @@ class _Warpgroup:
         return [ref.value] if isinstance(ref, _Registers) else self.by_jax(eqn, ref, *indices)
 
     def on_inline_mgpu(self, eqn: Any, *args: Any) -> Any:
-        """Values have no layout here, so a function that only relabels one is the identity."""
-        relabels = eqn.params["mgpu_fn"].__name__ == "relabel_layout"
-        return args if relabels else self.by_jax(eqn, *args)
+        """Knows the kernels' own functions by name. Values have no layout here."""
+        name = eqn.params["mgpu_fn"].__name__
+        if name != "store_last_rows":
+            return args if name == "relabel_layout" else self.by_jax(eqn, *args)
+        ref, value, *leaves = args
+        transforms, _ = eqn.params["pytree_ref_transforms"].unflatten(leaves)
+        rows = transforms[-1].get_indexer_shape()[0]
+        return self.write((ref, transforms), value[-rows:])
 
     def on_wgmma_ref(self, eqn: Any, *args: Any) -> None:
         trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
@@ -221,7 +226,7 @@ class _Warpgroup:
         while len(self.copies) > _left_in_flight(eqn, args):
             self.write(*self.copies.popleft())
 
-    def write(self, destination: Any, value: Any) -> None:
+    def write(self, destination: Any, value: Any) -> Any:
         _host._swap(self.token, self.location, self.thread, *destination, value, None)
 
 

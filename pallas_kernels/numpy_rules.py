@@ -70,4 +70,5 @@ NUMPY_RULES: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, first, second: np.where(which, second, first),
     "slice": _slice,
     "sub": _plain(np.subtract),
+    "xor": _plain(np.bitwise_xor),
 }

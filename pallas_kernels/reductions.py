@@ -25,7 +25,7 @@ from pallas_kernels.skeleton.program import (
     where_masked,
 )
 from pallas_kernels.skeleton.schedule import run
-from pallas_kernels.skeleton.space import FLOATS, Shape, shape_refusal, type_refusal
+from pallas_kernels.skeleton.space import FLOATS, Shape, shape_refusal, size_drawback, type_refusal
 
 _OPERATORS = {"add": SUM, "multiply": PRODUCT, "max": MAX, "min": MIN}
 
@@ -74,7 +74,9 @@ def drawback(call: Call) -> str | None:
     split = call.partitioned or any(spec[a] is not None for a in call.axes)
     if split and call.index_dtype is None:
         return "a reduced axis may be sharded, and a kernel would gather it"
-    return None
+    if call.index_dtype is None and call.reduction.order != 2:
+        return "XLA reads the input once too, and fuses the code that computes it"
+    return size_drawback(call.x)
 
 
 def forward(call: Call) -> tuple[Array, ...]:

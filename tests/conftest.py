@@ -1,21 +1,26 @@
+import importlib.util
 import os
+import sys
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if "--on-device" not in sys.argv:
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
-# Seeded, so that a failure repeats; no deadline, since each new shape compiles.
-settings.register_profile(
-    "jaxops",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("jaxops")
+if importlib.util.find_spec("hypothesis"):  # The tests on a GPU need jax and pytest alone.
+    from hypothesis import HealthCheck, settings
+
+    # Seeded, so that a failure repeats; no deadline, since each new shape compiles.
+    settings.register_profile(
+        "jaxops",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("jaxops")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What the test modules share: one table of tolerances, and one suite of transformations."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,7 +115,7 @@ def check_transformation(name, function, oracle, *arguments):
     """Checks a transformation of `function` against the same one of `oracle`, run in float64."""
     transform = TRANSFORMATIONS[name]
     actual = quick_jit(lambda *xs: transform(function, *xs))(*arguments)
-    chex.assert_tree_all_finite(jax.tree.map(lambda y: jnp.where(y == -jnp.inf, 0, y), actual))
+    assert all((jnp.isfinite(y) | (y == -jnp.inf)).all() for y in jax.tree.leaves(actual))
     with jax.enable_x64(True):
         wide = jax.tree.map(as_float64, arguments)
         expected = quick_jit(lambda *xs: transform(oracle, *xs))(*wide)

@@ -105,6 +105,26 @@ def test_a_gpu_user_on_another_jax_is_warned_once(version, monkeypatch):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize(
+    ("release", "warns"),
+    [("12.8.61", 1), ("release 12.9, V12.9.41", 1), ("12.9.86", 0), ("12.6.85", 0), ("", 0)],
+)
+def test_a_gpu_user_is_warned_once_of_a_ptxas_that_miscompiles(release, warns, monkeypatch):
+    pretend(monkeypatch, "9.0")
+    monkeypatch.setattr(device, "_ptxas_release", lambda: release)
+    device._check_ptxas.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert device.target_gpu() == device.target_gpu()
+    assert ["miscompile" in str(warning.message) for warning in caught] == [True] * warns
+
+
+def test_kernels_are_told_the_real_number_of_multiprocessors(monkeypatch):
+    pretend(monkeypatch, "9.0")
+    device.default_device().core_count = 114
+    assert device.target_gpu().multiprocessors == 114
+
+
 def formula(x, w):
     return jnp.sin(x * w).cumsum(-1), jnp.argmax(x, -1)
 

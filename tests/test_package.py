@@ -117,3 +117,17 @@ def test_check_fails_on_a_mismatch(fault, monkeypatch, capsys):
     monkeypatch.setattr(command_line, "_probes", lambda: [probe])
     assert command_line.main(["check"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_check_names_a_probe_before_it_runs(monkeypatch, capsys):
+    def stuck(x, implementation=None):
+        if implementation == "xla":
+            raise TimeoutError
+        return jaxops.softmax(x)
+
+    probe = command_line._Probe("stuck", stuck, [(4, 8)], "float32")
+    monkeypatch.setattr(command_line, "_probes", lambda: [probe])
+    with pytest.raises(TimeoutError):
+        command_line.main(["check"])
+    printed = capsys.readouterr().out.split()
+    assert (printed[0], printed[-1]) == ("stuck,", "xla")

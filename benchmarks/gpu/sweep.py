@@ -32,8 +32,9 @@ KINDS: tuple[Pass, ...] = ("forward", "dq", "dkv", "decode")
 
 def candidates(kind: Pass, capability: Capability, size: int) -> list[Tiles]:
     """Returns the usual tiles, then the others that fit."""
-    others = (_WGMMA if uses_wgmma(kind, capability) else _MMA)[kind]
-    every = dict.fromkeys([choose_tiles(kind, capability, size, size, False), *others])
+    wgmma = uses_wgmma(kind, capability)
+    others = (_WGMMA if wgmma else _MMA)[kind]
+    every = dict.fromkeys([choose_tiles(kind, capability, size, size, False, wgmma), *others])
     return [tiles for tiles in every if fits(tiles, kind, capability, size, size)]
 
 
@@ -51,6 +52,7 @@ def one_kernel(kind: Pass, gpu: Gpu, tiles: Tiles | None, *arrays: Array) -> lis
         heads_first=False,
         unrounded=False,
         padded=False,
+        band=(-query.shape[1], key.shape[1]),
         tiles=tiles,
         **gpu._asdict(),
     )

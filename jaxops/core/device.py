@@ -1,8 +1,11 @@
 """Which device a call is traced for, and whether the Pallas kernels serve it."""
 
 import contextlib
-import importlib
+import functools
+import importlib.metadata
 import re
+import shutil
+import subprocess
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,13 +15,16 @@ from jax.extend.backend import get_default_device
 
 _interpreted = jax.make_user_context(None)
 _warned_of_version = False
+# The first ptxas of CUDA 12.8.0, and that of 12.9.1, which mends it.
+_FIRST_BAD_PTXAS, _MENDED_PTXAS = (12, 8, 0), (12, 9, 86)
 
 
 class Gpu(NamedTuple):
-    """The GPU that kernels are built for. Its fields are keywords of every Pallas entry point."""
+    """The GPU that kernels are built for. A kernel's `Call` may have any of its fields."""
 
     capability: tuple[int, int]
     interpret: bool
+    multiprocessors: int | None = None  # If the device tells.
 
 
 def default_device() -> Any:
@@ -28,7 +34,7 @@ def default_device() -> Any:
 
 def target_gpu() -> Gpu | str:
     """Returns the GPU to build kernels for, or the reason why there is none."""
-    capability, interpret = _interpreted.value, True
+    capability, interpret, multiprocessors = _interpreted.value, True, None
     if capability is None:
         device = default_device()
         # AMD GPUs report a compute capability too, such as "gfx90a".
@@ -36,6 +42,7 @@ def target_gpu() -> Gpu | str:
         if device.platform not in ("gpu", "cuda") or not reported[:1].isdigit():
             return f"the default device is {device.device_kind}, not an NVIDIA GPU"
         capability, interpret = _parse_capability(reported), False
+        multiprocessors = getattr(device, "core_count", None)
     if capability < (8, 0):
         return (
             f"the kernels need compute capability 8.0 or more, not {capability[0]}.{capability[1]}"
@@ -43,7 +50,9 @@ def target_gpu() -> Gpu | str:
     reason = _version_refusal()
     if reason and not interpret:
         _warn_once(f"jaxops uses XLA on this GPU: {reason}")
-    return reason or Gpu(capability, interpret)
+    if not reason and not interpret:
+        _check_ptxas()
+    return reason or Gpu(capability, interpret, multiprocessors)
 
 
 @contextlib.contextmanager
@@ -76,6 +85,27 @@ def _version_refusal() -> str | None:
     if (0, 11, 2) <= jax.__version_info__[:3] < (0, 13):
         return None
     return f"the kernels need jax 0.11.2 or 0.12.x, and this is jax {jax.__version__}"
+
+
+@functools.cache
+def _check_ptxas() -> None:
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", _ptxas_release())
+    if version and _FIRST_BAD_PTXAS <= tuple(map(int, version.groups())) < _MENDED_PTXAS:
+        warnings.warn(
+            f"ptxas {version[0]} is known to miscompile causal attention kernels; install CUDA "
+            "12.9.1 or later, or set JAXOPS_IMPLEMENTATION=xla",
+            stacklevel=2,
+        )
+
+
+def _ptxas_release() -> str:
+    """Returns text with the version of the ptxas that JAX finds: a wheel's before the system's."""
+    for name in ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"):
+        for wheel in importlib.metadata.distributions(name=name):
+            return wheel.version
+    if (program := shutil.which("ptxas")) is None:
+        return ""
+    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
 
 
 def _warn_once(message: str) -> None:

@@ -17,7 +17,7 @@ An unused output's cotangent is None. Beside the op's names, `Call` may have any
 
     wanted                  the names of the operands whose gradient is needed; none for `forward`
     on_cpu, partitioned, origin            an `opaque.Target`; for a predicate, its best guess
-    capability, interpret                  Pallas only: a `device.Gpu`
+    capability, interpret, multiprocessors Pallas only: a `device.Gpu`
 
 A call that the XLA lowering refuses goes to the reference, even if "xla" was named. An op with a
 Pallas `backward` has an XLA one too, which must accept the outputs of either forward pass.

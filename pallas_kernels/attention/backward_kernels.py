@@ -5,6 +5,8 @@ that owns it, in a fixed order and without atomics, so results repeat exactly.
 
     p = exp(logits - lse)      d_logits = p * (d_out . value - baseline)
     baseline = d_out . out - d_lse
+
+Dropout zeroes or rescales `d_out . value` there, and `p` where it multiplies `d_out`.
 """
 
 import functools
@@ -16,23 +18,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention import registers, softmax, visibility
+from pallas_kernels.attention import dropout, registers, softmax, visibility
+from pallas_kernels.attention.biases import Streams
 from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide, launch_blocks
-from pallas_kernels.attention.forward_kernel import Block, pad_operands, tile_type
+from pallas_kernels.attention.forward_kernel import Block, pad_operands, plan_blocks, tile_type
 from pallas_kernels.attention.operands import (
     Call,
     Operands,
+    by_tile,
     head_of,
     pad_bias,
     pad_to,
     part,
     read_scale,
-    round_up,
+    tile_start,
 )
 from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
-from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.attention.visibility import Span
-from pallas_kernels.gpus import limits
 
 # Beyond this sum of head sizes, the two gradients do not fit the registers together.
 _MAX_JOINT_SIZE = 256
@@ -53,9 +55,9 @@ class Upstream(NamedTuple):
         )
 
 
-def _d_logits(p: Array, d_p: Array, baseline: Array, slope: Array | None) -> Array:
+def _d_logits(call: Call, p: Array, d_p: Array, baseline: Array, slope: Array | None) -> Array:
     """Returns the gradient of the scaled products."""
-    gradient = p * (d_p - baseline)
+    gradient = p * ((d_p * call.dropout_gain if call.dropout_rate else d_p) - baseline)
     return gradient if slope is None else gradient * slope
 
 
@@ -65,17 +67,23 @@ def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
     tiles = call.choose_tiles("dq", operands)
     operands = pad_operands("dq", operands, call, tiles)
     query, key, value = operands[:3]
-    spans = visibility.key_spans(operands.start, operands.end, tiles.block_rows, tiles.columns)
+    grid, spans = plan_blocks(operands, call, tiles)
+    biases = call.stream_biases("dq", operands, tiles, 1)
     [gradient] = launch_blocks(
         call.engine("dq"),
-        functools.partial(_describe_dq, call=call, tiles=tiles),
+        functools.partial(_describe_dq, call=call, biases=biases),
         (call.inputs(operands), spans, upstream.padded(call, query.shape[call.time_axis])),
         name="attention_dq",
         out_type=[jax.ShapeDtypeStruct(query.shape, query.dtype)],
-        grid=(*query.shape[:-3], query.shape[call.head_axis], spans.shape[-2]),
+        grid=grid,
+        abreast=call.abreast(grid, key, value),
         tiles=tiles,
         resident=[tile_type(tiles.rows, query), tile_type(tiles.rows, value)],
-        streamed=[tile_type(tiles.columns, value), tile_type(tiles.columns, key)],
+        streamed=[
+            tile_type(tiles.columns, value),
+            *biases.types(operands.biases),
+            tile_type(tiles.columns, key),
+        ],
         capability=call.capability,
         interpret=call.interpret,
     )
@@ -83,12 +91,12 @@ def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
 
 
 def _describe_dq(
-    position: Sequence[Index], inputs: Any, d_query: Ref, *, call: Call, tiles: Tiles
+    position: Sequence[Index], inputs: Any, d_query: Ref, *, call: Call, biases: Streams
 ) -> Work:
     refs, spans, upstream = inputs
-    block = Block.at(position, refs, spans, call, tiles)
+    block = Block.at(position, refs, spans, call, biases)
     steps = block.span.stop - block.span.first
-    value_stream, key_stream = range(2)
+    value_stream, key_stream = 0, biases.next_stream
 
     def compute(engine: Engine) -> None:
         row = engine.first_row
@@ -99,20 +107,23 @@ def _describe_dq(
             query, d_out = engine.resident()
             products, d_p = engine.products((query, keys), (d_out, values))
             engine.release(value_stream, step)
-            logits, slope = block.logits(products, row, step)
+            logits, slope = block.logits(products, engine, step)
             p = call.scoring.exp(logits - spread(lse, logits.shape))
-            d_logits = _d_logits(p, d_p, spread(baseline, p.shape), slope)
+            d_p = block.dropped(d_p, row, step)
+            d_logits = _d_logits(call, p, d_p, spread(baseline, p.shape), slope)
             [total] = engine.accumulate([total], (d_logits, keys))
             engine.release(key_stream, step)
             return total
 
-        zeros = registers.filled((tiles.rows, d_query.shape[-1]), 0)
+        zeros = registers.filled((block.tiles.rows, d_query.shape[-1]), 0)
         total = lax.fori_loop(0, steps, one_step, zeros)
-        engine.store(block.queries(d_query, row), total * call.scoring.scale, engine.resident()[0])
+        total, length = total * call.scoring.scale, d_query.shape[call.time_axis]
+        own = block.queries(d_query, row)
+        engine.store_own(own, total, block.first_query, length, engine.resident()[0])
 
     return Work(
         resident=lambda row: [block.queries(ref, row) for ref in (refs.query, upstream.d_out)],
-        streamed=lambda step: [block.keys(refs.value, step), block.keys(refs.key, step)],
+        streamed=functools.partial(block.streamed, refs.value, refs.key),
         steps=steps,
         compute=compute,
     )
@@ -123,8 +134,8 @@ def key_value_gradients(
 ) -> dict[str, Array]:
     """Returns the gradients that `wanted` names: "key", "value" or both."""
     tiles, original = call.choose_tiles("dkv", operands), operands
-    queries = round_up(operands.query.shape[call.time_axis], tiles.columns)
-    keys = round_up(operands.key.shape[call.time_axis], tiles.block_rows)
+    queries = call.length_in_tiles(operands.query, tiles.columns)
+    keys = call.length_in_tiles(operands.key, tiles.block_rows)
     query = call.pad_vectors("dkv", operands.query, queries)
     key, value = (call.pad_vectors("dkv", x, keys) for x in operands[1:3])
     if len(wanted) > 1 and key.shape[-1] + value.shape[-1] > _MAX_JOINT_SIZE:
@@ -133,32 +144,35 @@ def key_value_gradients(
     # The tiles are transposed here, and a transposed read of global memory would not coalesce.
     biases = tuple(pad_bias(x.swapaxes(-1, -2), keys, queries) for x in operands.biases)
     d_out, lse, baseline = upstream.padded(call, queries)
-    statistics = _pack(lse, baseline, operands.start, operands.end, tiles.columns)
-    key_blocks = keys // tiles.block_rows
-    spans = visibility.query_spans(
-        operands.start, operands.end, tiles.columns, tiles.block_rows, key_blocks
-    )
-    operands = Operands(query, key, value, None, None, biases, None, operands.traced_scale)  # type: ignore[arg-type]
+    key_blocks, spans = -(-keys // tiles.block_rows), None
+    ranges = (operands.start, operands.end) if call.band is None else ()
+    statistics = _pack(lse, baseline, ranges, tiles.columns)
+    if ranges:
+        spans = visibility.query_spans(*ranges, tiles.columns, tiles.block_rows, key_blocks)
+    operands = Operands(query, key, value, None, None, biases, None, *operands[-2:])  # type: ignore[arg-type]
 
     # A block sums over its group's query heads, unless that would leave the GPU half idle.
     batch, heads = query.shape[:-3], key.shape[call.head_axis]
-    if 2 * math.prod(batch) * heads * key_blocks <= limits(call.capability).multiprocessors:
+    if 2 * math.prod(batch) * heads * key_blocks <= call.multiprocessors:
         heads = query.shape[call.head_axis]
 
     def out_type(x: Array) -> jax.ShapeDtypeStruct:
         shape = (*batch, *((heads, keys) if call.heads_first else (keys, heads)), x.shape[-1])
         return jax.ShapeDtypeStruct(shape, x.dtype if shape == x.shape else jnp.float32)
 
+    streams = call.stream_biases("dkv", operands, tiles, 0)
     gradients = launch_blocks(
         call.engine("dkv"),
-        functools.partial(_describe_dkv, call=call, tiles=tiles, wanted=wanted),
+        functools.partial(_describe_dkv, call=call, biases=streams, wanted=wanted),
         (call.inputs(operands), spans, d_out, statistics),
         name="attention_d" + "".join(name[0] for name in wanted),
         out_type=[out_type(getattr(operands, name)) for name in wanted],
         grid=(*batch, heads, key_blocks),
+        abreast=call.abreast((*batch, heads, key_blocks), query, upstream.d_out),
         tiles=tiles,
         resident=[tile_type(tiles.rows, key), tile_type(tiles.rows, value)],
         streamed=[
+            *streams.types(biases),
             jax.ShapeDtypeStruct(statistics.shape[-2:], statistics.dtype),
             tile_type(tiles.columns, value),
             tile_type(tiles.columns, query),
@@ -172,10 +186,10 @@ def key_value_gradients(
     }
 
 
-def _pack(lse: Array, baseline: Array, start: Array, end: Array, columns: int) -> Array:
-    """Returns int32 `[..., N, query tiles, 4, columns]`, so that one copy brings a step's all."""
-    floats = (lax.bitcast_convert_type(x, jnp.int32) for x in (lse, baseline))
-    ranges = (visibility.pad_range(x, columns)[..., None, :] for x in (start, end))
+def _pack(lse: Array, baseline: Array, ranges: Sequence[Array], columns: int) -> Array:
+    """Returns int32 `[..., N, query tiles, 2 or 4, columns]`: one copy brings a step's all."""
+    floats = (lax.bitcast_convert_type(by_tile(x, columns), jnp.int32) for x in (lse, baseline))
+    ranges = [visibility.pad_range(x, columns)[..., None, :] for x in ranges]
     rows = jnp.broadcast_arrays(*floats, *ranges)
     return jnp.stack([x.reshape(*x.shape[:-1], -1, columns) for x in rows], -2)
 
@@ -200,15 +214,23 @@ def _describe_dkv(
     inputs: Any,
     *outputs: Ref,
     call: Call,
-    tiles: Tiles,
+    biases: Streams,
     wanted: Sequence[str],
 ) -> Work:
     (*batch, own_head, index), (refs, spans, d_out, statistics) = position, inputs
-    span = Span.read(spans, *batch, index)
+    tiles, num_queries, num_keys = biases.tiles, *(x.shape[call.time_axis] for x in refs[:2])
+    corner_key = tile_start(index, tiles.block_rows, num_keys)
+    band = None if call.band is None else call.band.transposed()
+    if band is None:
+        span = Span.read(spans, *batch, index)
+    else:
+        span = Span(*band.span(corner_key, tiles.block_rows, tiles.columns))
     own_heads = outputs[0].shape[call.head_axis]
     group = refs.query.shape[call.head_axis] // own_heads
     steps = (span.stop - span.first) * group
-    statistics_stream, d_out_stream, query_stream = range(3)
+    statistics_stream, d_out_stream, query_stream = own_streams = [
+        biases.next_stream + i for i in range(3)
+    ]
 
     def locate(step: Index) -> tuple[Index, Index]:
         """Returns a step's query head and tile of queries."""
@@ -217,43 +239,59 @@ def _describe_dkv(
 
     def own_keys(ref: Ref, row: Index) -> Ref:
         head = head_of(own_head, own_heads, ref.shape[call.head_axis])
-        return call.vectors(ref, batch, head, index * tiles.block_rows + row, tiles.rows)
+        return call.vectors(ref, batch, head, corner_key + row, tiles.rows)
+
+    def matrices(head: Index) -> list[Ref]:
+        return [part(ref, *batch, head) for ref in refs.biases]
 
     def streamed(step: Index) -> list[Ref]:
         head, tile = locate(step)
-        first = tile * tiles.columns
+        first = tile_start(tile, tiles.columns, num_queries)
         vectors = [call.vectors(x, batch, head, first, tiles.columns) for x in (d_out, refs.query)]
-        return [part(statistics, *batch, head, tile), *vectors]
+        sources = biases.sources(matrices(head), corner_key, first)
+        return [*sources, part(statistics, *batch, head, tile), *vectors]
 
     def compute(engine: Engine) -> None:
-        first_key = index * tiles.block_rows + engine.first_row
+        first_key = corner_key + engine.first_row
 
         def probabilities(products: Array, step: Index, numbers: Ref) -> tuple[Array, Array | None]:
             head, tile = locate(step)
-            corner = (first_key, tile * tiles.columns)
-            biases = [
-                softmax.load_bias(part(ref, *batch, head), *corner, products.shape)
-                for ref in refs.biases
-            ]
-            logits, slope = call.scoring.logits(products, biases, read_scale(refs, batch))
+            column = tile * tiles.columns
+            terms = biases.read(engine, step, matrices(head), corner_key, column)
+            logits, slope = call.scoring.logits(products, terms, read_scale(refs, batch))
 
             def key_range() -> tuple[Array, Array]:
+                if band is not None:
+                    start, end = band.ranges(first_key, tiles.rows)
+                    first = tile_start(tile, tiles.columns, num_queries)
+                    return jnp.maximum(start, column) - first, end - first
                 start, end = (registers.load(numbers.at[i], COLUMNS) for i in (2, 3))
                 return start - first_key, end - first_key
 
-            logits = softmax.hide_outside_range(logits, span.on_edge(tile), key_range, ROWS)
+            along = ROWS if band is None else COLUMNS
+            logits = softmax.hide_outside_range(logits, span.on_edge(tile), key_range, along)
             return call.scoring.exp(logits - _unpack(numbers.at[0], logits.shape)), slope
 
+        def dropped(step: Index, *xs: Array) -> Sequence[Array]:
+            if refs.dropout_seeds is None:
+                return xs
+            head, tile = locate(step)
+            seeds = part(refs.dropout_seeds, *batch, head)
+            corner = (first_key, tile_start(tile, tiles.columns, num_queries))
+            keep = dropout.keep_tile(seeds, corner, xs[0].shape, ROWS, call.dropout_rate)
+            return [jnp.where(keep, x, 0) for x in xs]
+
         def one_step(step: Array, totals: Sequence[Array]) -> Sequence[Array]:
-            numbers, d_outs, queries = (engine.wait(stream, step) for stream in range(3))
+            numbers, d_outs, queries = (engine.wait(stream, step) for stream in own_streams)
             keys, values = engine.resident()
             pairs = [(keys, queries), (values, d_outs)] if "key" in wanted else [(keys, queries)]
             products, *d_p = engine.products(*pairs)
             p, slope = probabilities(products, step, numbers)
-            terms = {"value": (p, d_outs)}
+            weights, *d_p = dropped(step, p, *d_p)
+            terms = {"value": (weights, d_outs)}
             if "key" in wanted:
                 baseline = _unpack(numbers.at[1], p.shape)
-                terms["key"] = _d_logits(p, d_p[0], baseline, slope), queries
+                terms["key"] = _d_logits(call, p, d_p[0], baseline, slope), queries
             engine.release(statistics_stream, step)
             totals = engine.accumulate(totals, *(terms[name] for name in wanted))
             engine.release(d_out_stream, step)
@@ -264,8 +302,10 @@ def _describe_dkv(
         totals = lax.fori_loop(0, steps, one_step, zeros)
         keys, values = engine.resident()
         for name, ref, total in zip(wanted, outputs, totals, strict=True):
-            result, spare = (total * call.scoring.scale, keys) if name == "key" else (total, values)
-            engine.store(own_keys(ref, engine.first_row), result, spare)
+            gain = call.scoring.scale if name == "key" else call.dropout_gain
+            spare = keys if name == "key" else values
+            own = own_keys(ref, engine.first_row)
+            engine.store_own(own, total * gain, corner_key, num_keys, spare)
 
     return Work(
         resident=lambda row: [own_keys(refs.key, row), own_keys(refs.value, row)],

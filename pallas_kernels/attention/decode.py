@@ -15,26 +15,32 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import registers, softmax, visibility
+from pallas_kernels.attention.biases import FEW_ROWS, Streams
 from pallas_kernels.attention.engine import Index, Ref, Work, divide, launch_blocks
 from pallas_kernels.attention.forward_kernel import Block, in_sequence, tile_type
 from pallas_kernels.attention.mma import Mma
-from pallas_kernels.attention.operands import Call, Operands, pad_to, part, round_up
+from pallas_kernels.attention.operands import Call, Operands, by_tile, pad_to, part, round_up
 from pallas_kernels.attention.tiles import Tiles
-from pallas_kernels.gpus import limits
+from pallas_kernels.attention.visibility import Span
 
 # With more queries than this, the forward kernel's tiles are at least half full without folding.
-MAX_QUERIES = 32
+_FEW_QUERIES = 32
+# A chunk of a prompt: two blocks of the forward kernel, on a cache many times as long.
+_CHUNK_QUERIES, _KEYS_PER_QUERY = 256, 16
 # Two blocks fit a multiprocessor's shared memory at head size 128.
 _BLOCKS_PER_MULTIPROCESSOR = 2
 # A split writes as many bytes as one step reads, so it should take several steps.
 _LEAST_STEPS = 4
+# A block reads so many ranges, and so many rows of queries, one by one. XLA then prepares no table.
+_FEW_RANGES, _FEW_FOLDED_ROWS = 8, 16
 
 
 class _Folded(Block):
     """A block whose queries are always heads first, whatever the cache's layout."""
 
     def queries(self, ref: Ref, row: Index) -> Ref:
-        return self.per_query(ref, row)
+        few = ref.shape[-2] < self.tiles.rows
+        return part(ref, *self.batch, self.head) if few else self.per_query(ref, row)
 
     def keys(self, ref: Ref, step: Index) -> Ref:
         """`head` counts groups here, as the cache's heads do."""
@@ -42,22 +48,78 @@ class _Folded(Block):
         return self.call.vectors(ref, self.batch, self.head, first, self.tiles.columns)
 
 
+class _FewRanges(_Folded):
+    """Its `refs.start` holds each query's start and then each one's end, and there is no table."""
+
+    def pairs(self) -> list[tuple[Array, Array]]:
+        ref = part(self.refs.start, *self.batch)
+        count = ref.shape[0] // 2
+        return [(ref[t], ref[count + t]) for t in range(count)]
+
+    def find_span(self) -> Span:
+        pairs, width = self.pairs(), self.tiles.columns
+        starts, ends = zip(*pairs, strict=True)
+        last = functools.reduce(jnp.maximum, ends)
+        columns = (
+            functools.reduce(jnp.minimum, (jnp.where(a < b, a, last) for a, b in pairs)),
+            last + width - 1,
+            functools.reduce(jnp.maximum, starts) + width - 1,
+            functools.reduce(jnp.minimum, ends),
+        )
+        return Span(*(divide(column, width)[0] for column in columns))
+
+    def ranges(self, row: Index) -> tuple[Array, Array]:
+        pairs, rows = self.pairs(), registers.positions(self.tiles.rows) + self.first_query
+        time = jax.lax.rem(rows, jnp.int32(len(pairs)))
+        start, end = (
+            sum(jnp.where(time == t, pair[i], 0) for t, pair in enumerate(pairs)) for i in (0, 1)
+        )
+        return jnp.asarray(start), jnp.asarray(end)
+
+    def in_some_range(self, step: Index) -> Array:
+        keys = registers.positions(self.tiles.columns) + self._first_key(step)
+        return functools.reduce(jnp.logical_or, ((keys >= a) & (keys < b) for a, b in self.pairs()))
+
+
+def suits(operands: Operands, call: Call) -> bool:
+    """Tells whether this kernel should serve, rather than the forward kernel."""
+    queries, keys = (x.shape[call.time_axis] for x in operands[:2])
+    if call.dropout_rate:  # Its mask depends on a query's position, which folding changes.
+        return False
+    if queries <= _FEW_QUERIES:
+        return True
+    if queries > _CHUNK_QUERIES or keys < _KEYS_PER_QUERY * queries:
+        return False
+    if any(bias.shape[-3:-1] != (1, 1) for bias in operands.biases):  # Folding would expand it.
+        return False
+    # The forward kernel would copy the values to zero their padding, or leave the GPU half idle.
+    rows = operands.query.size // operands.query.shape[-1]
+    block_rows = call.choose_tiles("forward", operands).block_rows
+    return call.padded or 2 * rows <= block_rows * call.multiprocessors
+
+
 def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp as `[..., N, T]`."""
     query, key, value = operands[:3]
+    call = call._replace(band=None)  # Folded, a row's number is not its query's position.
     batch, heads, length = query.shape[:-3], query.shape[call.head_axis], operands.start.shape[-1]
     tiles = call.choose_tiles("decode", operands)
     folded = _fold(operands, call, tiles)
-    spans = visibility.key_spans(folded.start, folded.end, tiles.rows, tiles.columns)
-    seen = None
-    if call.padded:
-        seen = _by_tile(visibility.seen_keys(operands, call), tiles.columns).astype(jnp.int32)
+    spans = seen = None
+    if length > _FEW_RANGES:
+        spans = visibility.key_spans(folded.start, folded.end, tiles.rows, tiles.columns)
+    else:
+        ranges = jnp.concatenate(jnp.broadcast_arrays(operands.start, operands.end), -1)
+        folded = folded._replace(start=ranges, end=None)  # type: ignore[arg-type]
+    if call.padded and (length > _FEW_RANGES or operands.biases):
+        seen = by_tile(visibility.seen_keys(operands, call), tiles.columns).astype(jnp.int32)
 
-    grid = (*batch, key.shape[call.head_axis], spans.shape[-2])
-    room = _BLOCKS_PER_MULTIPROCESSOR * limits(call.capability).multiprocessors
-    steps = key.shape[call.time_axis] // tiles.columns
+    grid = (*batch, key.shape[call.head_axis], pl.cdiv(folded.query.shape[-2], tiles.rows))
+    room = _BLOCKS_PER_MULTIPROCESSOR * call.multiprocessors
+    keys = key.shape[call.time_axis]
+    steps = min(keys, (call.reach or keys) + length) // tiles.columns
     splits = max(1, min(room // math.prod(grid), steps // _LEAST_STEPS))
-    rows = (splits, *folded.query.shape[:-1])
+    rows = (splits, *grid[:-1], grid[-1] * tiles.rows)
     partial_results = launch_blocks(
         Mma,
         functools.partial(_describe, call=call, tiles=tiles),
@@ -69,7 +131,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         ],
         grid=(*grid, splits),
         tiles=tiles,
-        resident=[tile_type(tiles.rows, folded.query)],
+        resident=[tile_type(min(tiles.rows, folded.query.shape[-2]), folded.query)],
         streamed=[tile_type(tiles.columns, folded.key), tile_type(tiles.columns, folded.value)],
         capability=call.capability,
         interpret=call.interpret,
@@ -80,13 +142,21 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         return x.reshape(splits, *batch, heads, length, *x.shape[len(rows) :])
 
     totals, peaks, masses = map(unfold, partial_results)
-    out, lse = _merge(totals, peaks, masses, operands.sinks)
+    # XLA would compute each row's weights in launches of their own, unless they are shaped like the
+    # output. An element whose total is NaN comes out NaN anyway.
+    sinks = None if operands.sinks is None else operands.sinks[..., None]
+    spread_peaks = jnp.where(jnp.isnan(totals), totals, peaks[..., None])
+    spread_sinks = None if sinks is None else sinks[..., None]
+    weights, _ = _merge(spread_peaks, masses[..., None], spread_sinks)
+    out = _sum([total * weight for total, weight in zip(totals, weights, strict=True)])
+    out = jnp.where(_sum(list(masses))[..., None] == 0, 0, out)
+    _, lse = _merge(peaks, masses, sinks)
     out = out[..., : value.shape[-1]].astype(call.output_dtype)
     return (out if call.heads_first else out.swapaxes(-2, -3)), lse
 
 
 def _fold(operands: Operands, call: Call, tiles: Tiles) -> Operands:
-    """Makes the query `[..., K, group * T, H]`, padded to whole tiles, and the rest to match."""
+    """Makes the query `[..., K, group * T, H]`, in a few rows or whole tiles, and so the rest."""
     query = operands.query if call.heads_first else operands.query.swapaxes(-2, -3)
     *batch, heads, length, size = query.shape
     groups = operands.key.shape[call.head_axis]
@@ -100,14 +170,15 @@ def _fold(operands: Operands, call: Call, tiles: Tiles) -> Operands:
             bias = bias.reshape(*leading, own_groups, -1, own_length, keys)
             bias = jnp.broadcast_to(bias, (*leading, own_groups, group, length, keys))
             bias = bias.reshape(*leading, own_groups, -1, keys)
-        bias = bias if bias.shape[-2] <= softmax.FEW_ROWS else pad_to(bias, -2, rows)
-        return bias if keys == 1 else _by_tile(bias, tiles.columns)
+        bias = bias if bias.shape[-2] <= FEW_ROWS else pad_to(bias, -2, rows)
+        return bias if keys == 1 else by_tile(bias, tiles.columns)
 
     # These pad, and so copy, only a cache shorter than a tile or of an odd head size.
     key, value = (call.pad_vectors("decode", x, tiles.columns) for x in operands[1:3])
     query = query.reshape(*batch, groups, group * length, size)
+    query = query if group * length <= _FEW_FOLDED_ROWS else pad_to(query, -2, rows)
     return Operands(
-        pad_to(pad_to(query, -2, rows), -1, key.shape[-1]),
+        pad_to(query, -1, key.shape[-1]),
         key,
         value,
         start=visibility.pad_range(jnp.tile(operands.start, group), rows),
@@ -118,18 +189,17 @@ def _fold(operands: Operands, call: Call, tiles: Tiles) -> Operands:
     )
 
 
-def _by_tile(x: Array, columns: int) -> Array:
-    """Lays out `[..., S]` as the kernel meets the keys: with the last tile slid back."""
-    x = pad_to(x, -1, columns)
-    whole = x.shape[-1] // columns * columns
-    return x if whole == x.shape[-1] else jnp.concatenate([x[..., :whole], x[..., -columns:]], -1)
-
-
 def _describe(
     position: Sequence[Index], inputs: Any, *outputs: Ref, call: Call, tiles: Tiles
 ) -> Work:
-    (*position, split), (refs, spans, seen) = position, inputs
-    block = _Folded.at(position, refs, spans, call, tiles)
+    (*batch, head, index, split), (refs, spans, seen) = position, inputs
+    place = (refs, call, tiles, batch, head, index * tiles.rows)
+    block: _Folded
+    if spans is None:
+        block = _FewRanges(*place, Span(0, 0, 0, 0), Streams((), 1, tiles))
+        block = block._replace(span=block.find_span())
+    else:
+        block = _Folded(*place, Span.read(spans, *batch, index), Streams((), 1, tiles))
     # The splits share the tiles in range, not the whole cache, so all have work at any position.
     span, splits = block.span, outputs[0].shape[0]
     share, _ = divide(span.stop - span.first + splits - 1, splits)
@@ -142,28 +212,35 @@ def _describe(
 
             @pl.when(bool(refs.biases) or span.on_edge(tile))
             def _() -> None:
+                if seen is None and isinstance(block, _FewRanges):
+                    engine.keep_rows(values, block.in_some_range(step))
+                    return
                 keys = pl.ds(tile * tiles.columns, tiles.columns)
                 flags = registers.load(part(seen, *block.batch, block.head).at[keys])
                 engine.keep_rows(values, flags != 0)
 
-        total, state = in_sequence(engine, block, steps, None if seen is None else zero_padding)
+        total, state = in_sequence(engine, block, steps, zero_padding if call.padded else None)
         results = (total, state.peak * call.scoring.unit, state.mass)
         for ref, result in zip(outputs, results, strict=True):
             registers.store(block.per_query(ref.at[split], 0), result)
 
     return Work(
         resident=lambda row: [block.queries(refs.query, row)],
-        streamed=lambda step: [block.keys(refs.key, step), block.keys(refs.value, step)],
+        streamed=functools.partial(block.streamed, refs.key, refs.value),
         steps=steps,
         compute=compute,
     )
 
 
-def _merge(totals: Array, peaks: Array, masses: Array, sinks: Array | None) -> tuple[Array, Array]:
-    """Joins the splits, which lie along the first axis, into the output and the log-sum-exp."""
-    peak = peaks.max(0)
-    shares = jnp.exp(peaks - softmax.finite_origin(peak))
-    mass = (masses * shares).sum(0)
-    factor, lse = softmax.normalizer(peak, mass, None if sinks is None else sinks[..., None])
-    out = (totals * (shares * factor)[..., None]).sum(0)
-    return jnp.where(mass[..., None] == 0, 0, out), lse
+def _merge(peaks: Array, masses: Array, sinks: Array | None) -> tuple[list[Array], Array]:
+    """Returns each split's weight, and the log-sum-exp. Unlike a reduction, all of it fuses."""
+    peak = functools.reduce(jnp.maximum, list(peaks))
+    origin = softmax.finite_origin(peak)
+    shares = [jnp.exp(own - origin) for own in peaks]
+    mass = _sum([own * share for own, share in zip(masses, shares, strict=True)])
+    factor, lse = softmax.normalizer(peak, mass, sinks)
+    return [share * factor for share in shares], lse
+
+
+def _sum(terms: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)

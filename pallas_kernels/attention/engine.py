@@ -5,6 +5,7 @@ one of each in a step.
 """
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention import registers
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.gpus import Capability
 from pallas_kernels.launch import launch
@@ -73,6 +75,10 @@ class Engine(abc.ABC):
         """Lets a tile be overwritten. Within a step, streams are released in order."""
 
     @abc.abstractmethod
+    def read(self, stream: int, step: Index) -> Array:
+        """Awaits a streamed tile of the block's rows, returns this warpgroup's, and releases it."""
+
+    @abc.abstractmethod
     def products(self, *pairs: tuple[Ref, Ref]) -> Sequence[Array]:
         """Returns `a @ b.T` for each resident tile `a` and streamed tile `b`."""
 
@@ -83,6 +89,23 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def store(self, ref: Ref, value: Array, spare: Ref) -> None:
         """Writes a result to global memory. It may overwrite the resident tile `spare`."""
+
+    def store_own(
+        self, ref: Ref, value: Array, first: Index, length: int, spare: Ref | None = None
+    ) -> None:
+        """Writes a result, but for the rows of a block that slid back which another has too.
+
+        The block starts at the row `first` of `length`.
+        """
+        rows = value.shape[0]
+
+        def whole() -> None:
+            return registers.store(ref, value) if spare is None else self.store(ref, value, spare)
+
+        if length % rows == 0:
+            return whole()
+        tail = functools.partial(registers.store_tail, ref, value, length % rows)
+        return lax.cond(divide(first, rows)[1] == 0, whole, tail)
 
 
 def launch_blocks(
@@ -98,14 +121,18 @@ def launch_blocks(
     streamed: Sequence[jax.ShapeDtypeStruct],
     capability: Capability,
     interpret: bool,
+    abreast: int = 1,
 ) -> Sequence[Array]:
-    """Runs `describe(position in the grid, operands' references, *outputs')` in every block."""
+    """Runs `describe(position in the grid, operands' references, *outputs')` in every block.
+
+    `block_position` describes `abreast`.
+    """
     arrays, operand_tree = jax.tree.flatten(operands)
     scratch, scratch_tree = jax.tree.flatten(engine.scratch(tiles, resident, streamed, capability))
 
     def body(*refs: Ref) -> None:
         inputs, outputs = refs[: len(arrays)], refs[len(arrays) : -len(scratch)]
-        position = _unravel(lax.axis_index("block"), grid)
+        position = block_position(lax.axis_index("block"), grid, abreast)
         work = describe(position, jax.tree.unflatten(operand_tree, inputs), *outputs)
         engine.run(work, tiles, jax.tree.unflatten(scratch_tree, refs[-len(scratch) :]))
 
@@ -129,11 +156,18 @@ def launch_blocks(
         )(*arrays)
 
 
-def swizzled(width: int, tiled: bool) -> tuple[Any, ...]:
-    """Returns the transforms that spread rows of `width` 16-bit numbers over all memory banks."""
+def swizzled(width: int, dtype: Any, tiled: bool) -> tuple[Any, ...]:
+    """Returns the transforms that spread rows of `width` numbers over all memory banks."""
     api: Any = plgpu  # mypy takes both transforms for abstract.
     tiling = [api.TilingTransform((8, width))] if tiled else []
-    return (*tiling, api.SwizzleTransform(2 * width))
+    return (*tiling, api.SwizzleTransform(width * jnp.dtype(dtype).itemsize))
+
+
+def swizzle_width(tile: Any) -> int | None:
+    """Returns how many of a tile's columns are swizzled together. Packed statistics are not."""
+    if not jnp.issubdtype(tile.dtype, jnp.floating):
+        return None
+    return math.gcd(tile.shape[-1], 128 // jnp.dtype(tile.dtype).itemsize)
 
 
 def divide(number: Index, divisor: int) -> tuple[Any, Any]:
@@ -141,6 +175,16 @@ def divide(number: Index, divisor: int) -> tuple[Any, Any]:
     if divisor == 1 or isinstance(number, int):
         return (number, 0) if divisor == 1 else divmod(number, divisor)
     return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
+
+
+def block_position(number: Index, grid: tuple[int, ...], abreast: int) -> tuple[Index, ...]:
+    """Returns where the block lies that starts as the `number`th.
+
+    The blocks of `abreast` heads, which must divide their number, go along the last axis together.
+    """
+    *heads, tiles = grid
+    section, tile, member = _unravel(number, (math.prod(heads) // abreast, tiles, abreast))
+    return *_unravel(section * abreast + member, tuple(heads)), tile
 
 
 def _unravel(number: Index, shape: tuple[int, ...]) -> tuple[Index, ...]:

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import registers, softmax, visibility
+from pallas_kernels.attention import dropout, registers, softmax, visibility
+from pallas_kernels.attention.biases import Streams
 from pallas_kernels.attention.engine import Engine, Index, Ref, Work, launch_blocks
 from pallas_kernels.attention.hopper import Hopper
 from pallas_kernels.attention.operands import (
@@ -20,14 +21,15 @@ from pallas_kernels.attention.operands import (
     pad_bias,
     part,
     read_scale,
-    round_up,
+    tile_start,
 )
 from pallas_kernels.attention.registers import COLUMNS, spread
 from pallas_kernels.attention.softmax import Running
 from pallas_kernels.attention.tiles import Pass, Tiles
 from pallas_kernels.attention.visibility import Span
 
-KEYS, VALUES = range(2)
+# The first stream. Any biases follow it, and then the values.
+KEYS = 0
 
 
 class Block(NamedTuple):
@@ -40,16 +42,22 @@ class Block(NamedTuple):
     head: Index
     first_query: Index
     span: Span
+    biases: Streams
 
     @classmethod
     def at(
-        cls, position: Sequence[Index], refs: Operands, spans: Ref, call: Call, tiles: Tiles
+        cls, position: Sequence[Index], refs: Operands, spans: Ref, call: Call, biases: Streams
     ) -> "Block":
+        tiles, length = biases.tiles, refs.query.shape[call.time_axis]
         *batch, head, index = position
         # Under a causal mask the last queries have the most work, so they start first.
-        index = spans.shape[-2] - 1 - index
-        span = Span.read(spans, *batch, index)
-        return cls(refs, call, tiles, batch, head, index * tiles.block_rows, span)
+        index = (length - 1) // tiles.block_rows - index
+        first = tile_start(index, tiles.block_rows, length)
+        if call.band is None:
+            span = Span.read(spans, *batch, index)
+        else:
+            span = Span(*call.band.span(first, tiles.block_rows, tiles.columns))
+        return cls(refs, call, tiles, batch, head, first, span, biases)
 
     def queries(self, ref: Ref, row: Index) -> Ref:
         """Returns a warpgroup's part of an array that is shaped like the query."""
@@ -67,45 +75,62 @@ class Block(NamedTuple):
         head = head_of(self.head, self.refs.query.shape[axis], ref.shape[axis])
         return self.call.vectors(ref, self.batch, head, self._first_key(step), self.tiles.columns)
 
-    def logits(self, products: Array, row: Index, step: Index) -> tuple[Array, Array | None]:
+    def streamed(self, first: Ref, last: Ref, step: Index) -> list[Ref]:
+        """Returns a step's parts of the key and the value, in some order, with biases between."""
+        column = (self.span.first + step) * self.tiles.columns
+        biases = self.biases.sources(self._matrices(), self.first_query, column)
+        return [self.keys(first, step), *biases, self.keys(last, step)]
+
+    def _matrices(self) -> list[Ref]:
+        return [part(ref, *self.batch, self.head) for ref in self.refs.biases]
+
+    def ranges(self, row: Index) -> tuple[Array, Array]:
+        """Returns the start and end of each of a warpgroup's queries."""
+        query, rows = self.first_query + row, self.tiles.rows
+        if self.call.band is not None:
+            return self.call.band.ranges(query, rows)
+        start, end = (
+            registers.load(part(ref, *self.batch).at[pl.ds(query, rows)])
+            for ref in (self.refs.start, self.refs.end)
+        )
+        return start, end
+
+    def logits(self, products: Array, engine: Engine, step: Index) -> tuple[Array, Array | None]:
         """Returns a step's logits, -inf where hidden, and their slope as `Scoring` gives it."""
-        query, tile = self.first_query + row, self.span.first + step
+        tile = self.span.first + step
         column = tile * self.tiles.columns
-        biases = [
-            softmax.load_bias(part(ref, *self.batch, self.head), query, column, products.shape)
-            for ref in self.refs.biases
-        ]
+        biases = self.biases.read(engine, step, self._matrices(), self.first_query, column)
         logits, slope = self.call.scoring.logits(
             products, biases, read_scale(self.refs, self.batch)
         )
 
         def key_range() -> tuple[Array, Array]:
-            start, end = (
-                registers.load(part(ref, *self.batch).at[pl.ds(query, self.tiles.rows)])
-                for ref in (self.refs.start, self.refs.end)
-            )
+            start, end = self.ranges(engine.first_row)
             first_key = self._first_key(step)
             return jnp.maximum(start, column) - first_key, end - first_key
 
         on_edge = self.span.on_edge(tile)
         return softmax.hide_outside_range(logits, on_edge, key_range, COLUMNS), slope
 
-    def _first_key(self, step: Index) -> Any:
-        """A last tile that would overhang slides back. `logits` hides the keys that it repeats.
+    def dropped(self, x: Array, row: Index, step: Index) -> Array:
+        """Zeroes what dropout drops from a step's tile. The caller rescales the rest."""
+        if self.refs.dropout_seeds is None:
+            return x
+        seeds = part(self.refs.dropout_seeds, *self.batch, self.head)
+        corner = (self.first_query + row, self._first_key(step))
+        keep = dropout.keep_tile(seeds, corner, x.shape, COLUMNS, self.call.dropout_rate)
+        return jnp.where(keep, x, 0)
 
-        Only decoding has such a tile: the other kernels' keys are padded.
-        """
-        first = (self.span.first + step) * self.tiles.columns
+    def _first_key(self, step: Index) -> Any:
+        """A last tile may slide back. `logits` hides the keys that it repeats."""
         length = self.refs.key.shape[self.call.time_axis]
-        if length % self.tiles.columns == 0:
-            return first
-        return jnp.minimum(first, length - self.tiles.columns)
+        return tile_start(self.span.first + step, self.tiles.columns, length)
 
 
 def pad_operands(kind: Pass, operands: Operands, call: Call, tiles: Tiles) -> Operands:
     """Pads the queries to whole blocks, and the keys to whole steps."""
-    queries = round_up(operands.query.shape[call.time_axis], tiles.block_rows)
-    keys = round_up(operands.key.shape[call.time_axis], tiles.columns)
+    queries = call.length_in_tiles(operands.query, tiles.block_rows)
+    keys = call.length_in_tiles(operands.key, tiles.columns)
     return operands._replace(
         query=call.pad_vectors(kind, operands.query, queries),
         key=call.pad_vectors(kind, operands.key, keys),
@@ -116,6 +141,17 @@ def pad_operands(kind: Pass, operands: Operands, call: Call, tiles: Tiles) -> Op
     )
 
 
+def plan_blocks(
+    operands: Operands, call: Call, tiles: Tiles
+) -> tuple[tuple[int, ...], Array | None]:
+    """Returns the grid for padded operands, and each block's span unless it finds that itself."""
+    shape = operands.query.shape
+    grid = (*shape[:-3], shape[call.head_axis], pl.cdiv(shape[call.time_axis], tiles.block_rows))
+    if call.band is not None:
+        return grid, None
+    return grid, visibility.key_spans(operands.start, operands.end, tiles.block_rows, tiles.columns)
+
+
 def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp as `[..., N, T]`."""
     length, size = operands.query.shape[call.time_axis], operands.value.shape[-1]
@@ -124,22 +160,27 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         operands = operands._replace(value=visibility.zero_padding(operands.value, seen, call))
     tiles = call.choose_tiles("forward", operands)
     operands = pad_operands("forward", operands, call, tiles)
-    spans = visibility.key_spans(operands.start, operands.end, tiles.block_rows, tiles.columns)
+    grid, spans = plan_blocks(operands, call, tiles)
     query, value = operands.query, operands.value
-    heads = (*query.shape[:-3], query.shape[call.head_axis])
+    biases = call.stream_biases("forward", operands, tiles, KEYS + 1)
     out, lse = launch_blocks(
         call.engine("forward"),
-        functools.partial(_describe, call=call, tiles=tiles),
+        functools.partial(_describe, call=call, biases=biases),
         (call.inputs(operands), spans),
         name="attention_forward",
         out_type=[
             jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), call.output_dtype),
-            jax.ShapeDtypeStruct((*heads, query.shape[call.time_axis]), jnp.float32),
+            jax.ShapeDtypeStruct((*grid[:-1], query.shape[call.time_axis]), jnp.float32),
         ],
-        grid=(*heads, spans.shape[-2]),
+        grid=grid,
+        abreast=call.abreast(grid, operands.key, value),
         tiles=tiles,
         resident=[tile_type(tiles.rows, query)],
-        streamed=[tile_type(tiles.columns, operands.key), tile_type(tiles.columns, value)],
+        streamed=[
+            tile_type(tiles.columns, operands.key),
+            *biases.types(operands.biases),
+            tile_type(tiles.columns, value),
+        ],
         capability=call.capability,
         interpret=call.interpret,
     )
@@ -151,10 +192,10 @@ def tile_type(rows: int, vectors: Array) -> jax.ShapeDtypeStruct:
 
 
 def _describe(
-    position: Sequence[Index], inputs: Any, out: Ref, lse: Ref, *, call: Call, tiles: Tiles
+    position: Sequence[Index], inputs: Any, out: Ref, lse: Ref, *, call: Call, biases: Streams
 ) -> Work:
     refs, spans = inputs
-    block = Block.at(position, refs, spans, call, tiles)
+    block = Block.at(position, refs, spans, call, biases)
     # The overlapped loop needs a step. A block that sees nothing takes one, with every key hidden.
     steps = jnp.maximum(block.span.stop - block.span.first, 1)
 
@@ -165,15 +206,16 @@ def _describe(
             total, state = in_sequence(engine, block, steps)
         sink = None if refs.sinks is None else part(refs.sinks, *block.batch, block.head)[...]
         factor, log_sum = softmax.normalizer(state.peak * call.scoring.unit, state.mass, sink)
-        result = total * spread(factor, total.shape)
+        result = total * spread(factor * call.dropout_gain, total.shape)
         if call.padded:  # A query that sees nothing gets 0, whatever NaN its neighbours see.
             result = jnp.where(spread(state.mass, total.shape) == 0, 0, result)
-        engine.store(block.queries(out, engine.first_row), result, *engine.resident())
-        registers.store(block.per_query(lse, engine.first_row), log_sum)
+        row, place = engine.first_row, (block.first_query, lse.shape[-1])
+        engine.store_own(block.queries(out, row), result, *place, engine.resident()[0])
+        engine.store_own(block.per_query(lse, row), log_sum, *place)
 
     return Work(
         resident=lambda row: [block.queries(refs.query, row)],
-        streamed=lambda step: [block.keys(refs.key, step), block.keys(refs.value, step)],
+        streamed=functools.partial(block.streamed, refs.key, refs.value),
         steps=steps,
         compute=compute,
     )
@@ -186,18 +228,20 @@ def in_sequence(
 
     `clean` may change each step's tile of values before it is used.
     """
+    value_stream = block.biases.next_stream
 
     def one_step(step: Array, carry: tuple[Array, Running]) -> tuple[Array, Running]:
         total, state = carry
         [products] = engine.products((*engine.resident(), engine.wait(KEYS, step)))
         engine.release(KEYS, step)
-        logits, _ = block.logits(products, engine.first_row, step)
+        logits, _ = block.logits(products, engine, step)
         state, weights, decay = state.absorb(logits, block.call.scoring)
-        values = engine.wait(VALUES, step)
+        weights = block.dropped(weights, engine.first_row, step)
+        values = engine.wait(value_stream, step)
         if clean is not None:
             clean(values, step)
         [total] = engine.accumulate([total * spread(decay, total.shape)], (weights, values))
-        engine.release(VALUES, step)
+        engine.release(value_stream, step)
         return total, state
 
     rows = block.tiles.rows
@@ -208,14 +252,17 @@ def in_sequence(
 def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Running]:
     """Is `in_sequence`, except that a step's softmax runs under the last one's product."""
     [query], rows = engine.resident(), block.tiles.rows
+    value_stream = block.biases.next_stream
 
     def absorb(state: Running, step: Index, products: Array) -> tuple[Running, Array, Array]:
         engine.release(KEYS, step)
-        logits, _ = block.logits(products, engine.first_row, step)
-        absorbed = lax.optimization_barrier(state.absorb(logits, block.call.scoring))
+        logits, _ = block.logits(products, engine, step)
+        state, weights, decay = state.absorb(logits, block.call.scoring)
+        weights = block.dropped(weights, engine.first_row, step)
+        absorbed = lax.optimization_barrier((state, weights, decay))
         # The values are not needed yet. But this wait is a loop, and ptxas, which would otherwise
         # await the running product ahead of the exponentials, does not move code across one.
-        engine.wait(VALUES, step)
+        engine.wait(value_stream, step)
         return absorbed
 
     def one_step(total: Ref, step: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
@@ -223,7 +270,7 @@ def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Runn
 
         def start_both(products: Ref) -> Array:
             plgpu.wgmma(products, query, keys.transpose((1, 0)))
-            plgpu.wgmma(total, carry[1], engine.tile(VALUES, step - 1))
+            plgpu.wgmma(total, carry[1], engine.tile(value_stream, step - 1))
             engine.end_turn()
             return plgpu.wgmma_accumulator_load(products, wait_n=1)
 
@@ -231,15 +278,15 @@ def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Runn
         products = pl.run_scoped(start_both, plgpu.ACC((rows, block.tiles.columns), jnp.float32))
         state, weights, decay = absorb(carry[0], step, products)
         so_far = total[...]
-        engine.release(VALUES, step - 1)
+        engine.release(value_stream, step - 1)
         total[...] = so_far * spread(decay, total.shape)
         return state, weights.astype(query.dtype)
 
     def later_steps(carry: tuple[Running, Array], total: Ref) -> tuple[Array, Running]:
         state, weights = lax.fori_loop(1, steps, functools.partial(one_step, total), carry)
-        plgpu.wgmma(total, weights, engine.tile(VALUES, steps - 1))
+        plgpu.wgmma(total, weights, engine.tile(value_stream, steps - 1))
         result = total[...]
-        engine.release(VALUES, steps - 1)
+        engine.release(value_stream, steps - 1)
         engine.stop_turns()
         return result, state
 

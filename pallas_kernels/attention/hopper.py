@@ -14,7 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide, swizzled
+from pallas_kernels.attention.engine import (
+    Engine,
+    Index,
+    Ref,
+    Work,
+    divide,
+    swizzle_width,
+    swizzled,
+)
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.gpus import Capability
 from pallas_kernels.launch import WARPGROUP_AXIS
@@ -43,7 +51,8 @@ class Hopper(Engine):
         tiles: Tiles, resident: Sequence[Any], streamed: Sequence[Any], capability: Capability
     ) -> _Scratch:
         def buffers(count: int, tile: Any) -> Any:
-            transforms = swizzled(64, tiled=True) if _is_operand(tile) else ()
+            width = swizzle_width(tile)
+            transforms = () if width is None else swizzled(width, tile.dtype, tiled=True)
             return plgpu.SMEM((count, *tile.shape), tile.dtype, transforms=transforms)
 
         staged = functools.partial(plgpu.Barrier, num_barriers=tiles.stages)
@@ -116,10 +125,17 @@ class Hopper(Engine):
         return self._scratch.streamed[stream].at[divide(step, self._tiles.stages)[1]]
 
     def release(self, stream: int, step: Index) -> None:
-        if not _is_operand(self._scratch.streamed[stream]):
+        if swizzle_width(self._scratch.streamed[stream]) is None:
             plgpu.commit_smem()  # Ordinary reads are not otherwise ordered before TMA's write.
         _, stage = divide(step, self._tiles.stages)
         plgpu.barrier_arrive(self._scratch.empty[stream].at[stage])
+
+    def read(self, stream: int, step: Index) -> Array:
+        own = self.wait(stream, step).at[pl.ds(self.first_row, self._tiles.rows)]
+        tile = plgpu.load(own, layout=registers.TILE)
+        plgpu.commit_smem()
+        self.release(stream, step)
+        return tile
 
     def products(self, *pairs: tuple[Ref, Ref]) -> Sequence[Array]:
         def multiply(*totals: Ref) -> list[Array]:
@@ -165,8 +181,3 @@ class Hopper(Engine):
     def end_turn(self) -> None:
         if self._tiles.consumers > 1:
             plgpu.barrier_arrive(self._scratch.turns.at[1 - self._consumer])
-
-
-def _is_operand(tile: Any) -> bool:
-    """Tells the tensor core's 16-bit tiles from those that the kernel reads itself."""
-    return jnp.dtype(tile.dtype).itemsize == 2

@@ -1,11 +1,10 @@
 """The engine of every GPU from compute capability 8.0 on: one warpgroup loads, and uses `mma`.
 
-It copies by `cp.async` on 8.x and by TMA later. A 16-bit tile lies in shared memory as
+It copies by `cp.async` on 8.x and by TMA later. A tile lies in shared memory as
 `[strips, rows, width]`, each strip one swizzle wide. That way a tile may start at any row of an
 array of any length, which a cache that must not be copied needs.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,15 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.engine import Engine, Index, Ref, Work, divide, swizzled
+from pallas_kernels.attention.engine import (
+    Engine,
+    Index,
+    Ref,
+    Work,
+    divide,
+    swizzle_width,
+    swizzled,
+)
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.gpus import Capability, limits
 
@@ -43,20 +50,21 @@ class Mma(Engine):
         has_tma = limits(capability).has_tma
 
         def buffer(tile: Any, *leading: int) -> Any:
-            if jnp.dtype(tile.dtype).itemsize != 2:
+            if (width := swizzle_width(tile)) is None:
                 return plgpu.SMEM((*leading, *tile.shape), tile.dtype)
             rows, size = tile.shape
-            width = math.gcd(size, 64)
             # The same bytes either way: cp.async insists on a tiling, and with one TMA would
             # insist on a length that is a multiple of 8.
-            transforms = swizzled(width, tiled=not has_tma)
+            transforms = swizzled(width, tile.dtype, tiled=not has_tma)
             shape = (*leading, size // width, rows, width)
             return plgpu.SMEM(shape, tile.dtype, transforms=transforms)
 
-        kept, staged = [buffer(x) for x in resident], [buffer(x, tiles.stages) for x in streamed]
+        kept = [buffer(x.update(shape=(tiles.rows, x.shape[1]))) for x in resident]
+        staged = [buffer(x, tiles.stages) for x in streamed]
         if not has_tma:
             return _Scratch(kept, staged, None, None)
-        loaded = plgpu.Barrier(num_arrivals=sum(_copies(x.shape) for x in kept))
+        whole = [x for x, tile in zip(kept, resident, strict=True) if tile.shape[0] == tiles.rows]
+        loaded = plgpu.Barrier(num_arrivals=sum(_copies(x.shape) for x in whole)) if whole else None
         full = [
             plgpu.Barrier(num_arrivals=_copies(x.shape[1:]), num_barriers=tiles.stages)
             for x in staged
@@ -70,16 +78,21 @@ class Mma(Engine):
     @classmethod
     def run(cls, work: Work, tiles: Tiles, scratch: _Scratch) -> None:
         engine = cls(work, tiles, scratch)
-        for source, buffer in zip(work.resident(0), scratch.resident, strict=True):
-            _copy(source, buffer, scratch.loaded)
+        resident = list(zip(work.resident(0), scratch.resident, strict=True))
+        for source, buffer in resident:
+            if source.shape[0] == tiles.rows:
+                _copy(source, buffer, scratch.loaded)
         for step in range(tiles.stages):
             for stream in range(len(scratch.streamed)):
                 engine._fetch(stream, step)
+        for source, buffer in resident:
+            if source.shape[0] < tiles.rows:
+                _fill(source, buffer)
         # cp.async copies finish in order, so there the first `wait` covers the resident tiles.
         if scratch.loaded is not None:
             plgpu.barrier_wait(scratch.loaded)
         work.compute(engine)
-        if scratch.loaded is None:
+        if scratch.full is None:
             plgpu.wait_gmem_to_smem(0)  # There may have been no step, and so no `wait`.
 
     def resident(self) -> Sequence[Ref]:
@@ -108,6 +121,12 @@ class Mma(Engine):
         if self._scratch.full is not None:
             plgpu.commit_smem()  # Ordinary reads are not otherwise ordered before TMA's write.
         self._fetch(stream, step + self._stages)
+
+    def read(self, stream: int, step: Index) -> Array:
+        ref = self.wait(stream, step)
+        strips = [plgpu.load(ref.at[i], layout=registers.TILE) for i in range(ref.shape[0])]
+        self.release(stream, step)
+        return lax.concatenate(strips, 1)
 
     def _fetch(self, stream: int, step: Index) -> None:
         @pl.when(step < self._work.steps)
@@ -162,6 +181,13 @@ def _copy(source: Ref, buffer: Ref, barrier: Ref | None) -> None:
     for i in range(strips):
         part = source.at[:, pl.ds(i * width, width)]
         plgpu.copy_gmem_to_smem(part, buffer.at[i], barrier, oob_mode=mode)
+
+
+def _fill(source: Ref, buffer: Ref) -> None:
+    """Brings in a few rows through registers, since a copy would need them padded to a tile."""
+    strips, rows, width = buffer.shape
+    for i in range(strips):
+        buffer[i] = registers.load_rows(source, i * width, (rows, width)).astype(buffer.dtype)
 
 
 def _right_operand(ref: Ref) -> Array:

@@ -1,6 +1,7 @@
 """The operands of a call: how they are padded to whole tiles, and how a block finds its part."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels.attention.band import Band
+from pallas_kernels.attention.biases import Streams
 from pallas_kernels.attention.engine import Engine, Index, Ref, divide
 from pallas_kernels.attention.hopper import Hopper
 from pallas_kernels.attention.mma import Mma
 from pallas_kernels.attention.softmax import Scoring
-from pallas_kernels.attention.tiles import Pass, Tiles, choose_tiles, head_multiple, uses_wgmma
-from pallas_kernels.gpus import Capability
+from pallas_kernels.attention.tiles import (
+    Pass,
+    Tiles,
+    choose_tiles,
+    head_multiple,
+    spare_memory,
+    uses_wgmma,
+)
+from pallas_kernels.gpus import Capability, limits
 
 
 class Operands(NamedTuple):
@@ -28,6 +38,7 @@ class Operands(NamedTuple):
     biases: tuple[Array, ...]  # [..., N, T, S], any axis 1. A mask is a bias of 0 and -inf.
     sinks: Array | None  # [..., N]
     traced_scale: Array | None  # float32 [..., 1]
+    dropout_seeds: Array | None = None  # uint32 [..., N, 2]
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +60,12 @@ class Call(NamedTuple):
     capability: Capability
     interpret: bool
     tiles: Tiles | None  # in place of the usual ones, for a benchmark's sweep
+    multiprocessors: int
+    band: Band | None  # the ranges, if they are known when tracing
+    reach: int | None  # the most keys in one range, if a window bounds that
+    sloped: bool  # whether blocks may differ in their number of steps
+    dropout_rate: float
+    slides: bool  # whether a last tile slides back to end at the edge, in place of padding
 
     @property
     def time_axis(self) -> int:
@@ -59,21 +76,53 @@ class Call(NamedTuple):
         return -3 if self.heads_first else -2
 
     def engine(self, kind: Pass) -> type[Engine]:
-        return Hopper if uses_wgmma(kind, self.capability) else Mma
+        return Hopper if self._uses_wgmma(kind) else Mma
+
+    def _uses_wgmma(self, kind: Pass) -> bool:
+        return uses_wgmma(kind, self.capability) and not self.slides
+
+    def length_in_tiles(self, x: Array, tile: int) -> int:
+        """Returns the length to pad a query or key to."""
+        return x.shape[self.time_axis] if self.slides else round_up(x.shape[self.time_axis], tile)
+
+    def stream_biases(
+        self, kind: Pass, operands: Operands, tiles: Tiles, first_stream: int
+    ) -> Streams:
+        """Chooses among the biases of padded operands."""
+        sizes = operands.key.shape[-1], operands.value.shape[-1]
+        room = spare_memory(tiles, kind, self.capability, *sizes)
+        return Streams.choose(operands.biases, first_stream, tiles, room)
 
     def choose_tiles(self, kind: Pass, operands: Operands) -> Tiles:
         if self.tiles is not None:
             return self.tiles
-        multiple = head_multiple(kind, self.capability)
+        multiple = head_multiple(self._uses_wgmma(kind))
         key_size, value_size = (round_up(x.shape[-1], multiple) for x in operands[1:3])
-        adjusted = self.scoring.adjusted or self.scoring.soft_cap is not None
-        tiles = choose_tiles(kind, self.capability, key_size, value_size, adjusted)
+        scoring = self.scoring
+        adjusted = scoring.adjusted or scoring.soft_cap is not None or self.dropout_rate > 0
+        tiles = choose_tiles(
+            kind, self.capability, key_size, value_size, adjusted, self._uses_wgmma(kind)
+        )
         queries, keys = (x.shape[self.time_axis] for x in operands[:2])
         return tiles.cut_to(keys, queries) if kind == "dkv" else tiles.cut_to(queries, keys)
 
+    @property
+    def dropout_gain(self) -> float:
+        return 1 / (1 - self.dropout_rate)
+
+    def abreast(self, grid: tuple[int, ...], *streamed: Array) -> int:
+        """Returns how many heads start their longest blocks before any starts a short one.
+
+        With more the last blocks to start are shorter, but what they stream must stay in cache.
+        """
+        heads = math.prod(grid[:-1])
+        total = sum(x.size * x.dtype.itemsize for x in streamed)
+        fitting = heads * (limits(self.capability).cache * 2 // 3) // total if self.sloped else 1
+        return next(n for n in range(max(min(fitting, heads), 1), 0, -1) if heads % n == 0)
+
     def pad_vectors(self, kind: Pass, x: Array, length: int) -> Array:
         """Pads a query, key or value to a length, and to a head size that the engine takes."""
-        size = round_up(x.shape[-1], head_multiple(kind, self.capability))
+        size = round_up(x.shape[-1], head_multiple(self._uses_wgmma(kind)))
         return pad_to(pad_to(x, self.time_axis, length), -1, size)
 
     def crop(self, x: Array, length: int, size: int) -> Array:
@@ -89,7 +138,9 @@ class Call(NamedTuple):
         return x if self.heads_first else _MergedHeads(x.reshape(*x.shape[:-2], -1), x.shape)
 
     def inputs(self, operands: Operands) -> Operands:
-        """Applies `for_copying` to the query, the key and the value."""
+        """Applies `for_copying` to the query, key and value, and drops ranges that are known."""
+        if self.band is not None:
+            operands = operands._replace(start=None, end=None)  # type: ignore[arg-type]
         query, key, value = map(self.for_copying, operands[:3])
         return operands._replace(query=query, key=key, value=value)
 
@@ -120,6 +171,18 @@ def head_of(head: Index, heads: int, fewer: int) -> Index:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def tile_start(tile: Index, size: int, length: int) -> Any:
+    """Returns a tile's first element. A last tile that would overhang slides back."""
+    return tile * size if length % size == 0 else jnp.minimum(tile * size, length - size)
+
+
+def by_tile(x: Array, size: int) -> Array:
+    """Lays out the last axis as a kernel meets it: with the last tile slid back."""
+    x = pad_to(x, -1, size)
+    whole = x.shape[-1] // size * size
+    return x if whole == x.shape[-1] else jnp.concatenate([x[..., :whole], x[..., -size:]], -1)
 
 
 def pad_to(x: Array, axis: int, size: int, **how: Any) -> Array:

@@ -8,14 +8,18 @@ from jax import Array, lax
 
 from pallas_kernels.attention import backward_kernels, decode, forward_kernel, visibility
 from pallas_kernels.attention.backward_kernels import Upstream
+from pallas_kernels.attention.band import Band
 from pallas_kernels.attention.operands import Call, Operands
 from pallas_kernels.attention.softmax import Scoring
-from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles
-from pallas_kernels.gpus import Capability
+from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles, uses_wgmma
+from pallas_kernels.gpus import Capability, limits
 
 _HALF = (jnp.float16, jnp.bfloat16)
 # A float32 log-sum-exp beyond this is rounded by more than a float16 probability is.
 _COARSE_LSE = 2**12
+_LONGEST_TILE = 128
+# `wgmma`'s tiles cannot slide. By an H100's peak rates, it repays padding beyond this length.
+_LONGEST_WITHOUT_WGMMA = 1024
 
 
 class Arguments(NamedTuple):
@@ -38,6 +42,12 @@ class Arguments(NamedTuple):
     sinks: Array | None = None
     traced_scale: Array | None = None
     soft_cap: float | None = None
+    dropout_seeds: Array | None = None
+    dropout_rate: float = 0.0
+    band: tuple[int, int] | None = None
+    reach: int | None = None
+    sloped: bool = False
+    multiprocessors: int | None = None
     tiles: Tiles | None = None
 
 
@@ -65,8 +75,7 @@ def refusal(arguments: Arguments) -> str | None:
 def forward(arguments: Arguments) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     operands, call = _gather(arguments)
-    few_queries = operands.query.shape[call.time_axis] <= decode.MAX_QUERIES
-    out, lse = (decode if few_queries else forward_kernel).attend(operands, call)
+    out, lse = (decode if decode.suits(operands, call) else forward_kernel).attend(operands, call)
     return out, call.time_last(lse)
 
 
@@ -96,8 +105,8 @@ def backward(
         d_out, d_lse = d_out * correction[..., None], None if d_lse is None else d_lse * correction
     # The baseline must come from the very numbers that the kernels take, and XLA may skip a cast.
     dtype = arguments.query.dtype
-    d_out = lax.reduce_precision(d_out, jnp.finfo(d_out.dtype).nexp, jnp.finfo(dtype).nmant)
-    baseline = (d_out * out).sum(-1)
+    rounded = lax.reduce_precision(d_out, jnp.finfo(d_out.dtype).nexp, jnp.finfo(dtype).nmant)
+    baseline = (rounded * out).sum(-1)
     baseline = call.time_last(baseline if d_lse is None else baseline - d_lse)
     d_out = d_out.astype(dtype)
     upstream = Upstream(
@@ -124,7 +133,8 @@ def _rounding_correction(operands: Operands, call: Call, lse: Array) -> Array:
     coarse = jnp.abs(lse) > _COARSE_LSE
 
     def measure() -> Array:
-        shifted = operands._replace(biases=(*operands.biases, -lse[..., None]), sinks=None)
+        biases = (*operands.biases, -lse[..., None])
+        shifted = operands._replace(biases=biases, sinks=None, dropout_seeds=None)
         total = jnp.exp(forward_kernel.attend(shifted, call)[1])
         if operands.sinks is not None:
             total += jnp.exp(operands.sinks[..., None] - lse)
@@ -141,6 +151,8 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
     if mask is not None:  # Last, so that it hides whatever the bias holds.
         biases.append(jnp.where(mask, jnp.bfloat16(0), jnp.bfloat16(-jnp.inf)))
     adjusted = bool(biases) or traced_scale is not None
+    time_axis = -2 if arguments.heads_first else -3
+    lengths = arguments.query.shape[time_axis], arguments.key.shape[time_axis]
     return (
         Operands(
             arguments.query,
@@ -151,6 +163,7 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
             tuple(biases),
             arguments.sinks,
             traced_scale,
+            arguments.dropout_seeds,
         ),
         Call(
             Scoring(arguments.scale, arguments.soft_cap, adjusted),
@@ -160,5 +173,19 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
             arguments.capability,
             arguments.interpret,
             arguments.tiles,
+            arguments.multiprocessors or limits(arguments.capability).multiprocessors,
+            None if arguments.band is None else Band(*arguments.band, *lengths),
+            arguments.reach,
+            arguments.sloped,
+            arguments.dropout_rate,
+            arguments.band is not None and not biases and _may_slide(lengths, arguments),
         ),
     )
+
+
+def _may_slide(lengths: tuple[int, int], arguments: Arguments) -> bool:
+    if min(lengths) < _LONGEST_TILE or arguments.tiles is not None:
+        return False
+    if uses_wgmma("forward", arguments.capability):
+        return max(lengths) <= _LONGEST_WITHOUT_WGMMA and any(n % _LONGEST_TILE for n in lengths)
+    return True

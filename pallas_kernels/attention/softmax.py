@@ -6,15 +6,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.engine import Index, Ref
 from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
 
 LOG2_E = math.log2(math.e)
-# A bias with no more rows than this is read a row at a time rather than padded to a whole tile.
-FEW_ROWS = 8
 
 
 class Scoring(NamedTuple):
@@ -72,26 +68,6 @@ def _tanh(x: Array, cap: float) -> Array:
     return jnp.where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), result)
 
 
-def load_bias(ref: Ref, row: Index, column: Index, shape: tuple[int, ...]) -> Array:
-    """Reads a tile, as float32, from a matrix that may have size 1 on either axis."""
-    rows, columns = pl.ds(row, shape[ROWS]), pl.ds(column, shape[COLUMNS])
-
-    def repeated_row(i: int) -> Array:
-        if ref.shape[COLUMNS] == 1:
-            return registers.filled(shape, 0) + ref[i, 0].astype(jnp.float32)
-        vector = registers.load(ref.at[i, columns], COLUMNS)
-        return spread(vector.astype(jnp.float32), shape, COLUMNS)
-
-    if ref.shape[ROWS] <= FEW_ROWS:
-        tile = repeated_row(0)
-        for i in range(1, ref.shape[ROWS]):
-            tile = jnp.where(registers.indices(shape, ROWS) == i, repeated_row(i), tile)
-        return tile
-    if ref.shape[COLUMNS] == 1:
-        return spread(registers.load(ref.at[rows, 0]).astype(jnp.float32), shape)
-    return registers.load(ref.at[rows, columns]).astype(jnp.float32)
-
-
 def hide_outside_range(
     logits: Array,
     on_edge: Array,
@@ -100,7 +76,8 @@ def hide_outside_range(
 ) -> Array:
     """Sets to -inf the logits of keys that their query does not see, if the tile is `on_edge`.
 
-    `key_range` gives each query's start and end, counted from the tile's first key.
+    `key_range` gives each query's start and end, counted from the tile's first key. Where
+    queries lie along the columns, it may give each key's range of queries in the same way.
     """
 
     def hide(logits: Array) -> Array:

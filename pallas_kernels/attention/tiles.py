@@ -42,19 +42,19 @@ def uses_wgmma(kind: Pass, capability: Capability) -> bool:
     return kind != "decode" and limits(capability).has_wgmma
 
 
-def head_multiple(kind: Pass, capability: Capability) -> int:
+def head_multiple(wgmma: bool) -> int:
     """Returns what head sizes are padded to: a row of `wgmma`'s swizzle, or one step of `mma`."""
-    return 64 if uses_wgmma(kind, capability) else 16
+    return 64 if wgmma else 16
 
 
 def choose_tiles(
-    kind: Pass, capability: Capability, key_size: int, value_size: int, adjusted: bool
+    kind: Pass, capability: Capability, key_size: int, value_size: int, adjusted: bool, wgmma: bool
 ) -> Tiles:
     """Returns the first of the candidates that fits in shared memory.
 
-    The head sizes are padded ones. `adjusted` tells that a bias, scale or cap needs registers too.
+    The head sizes are padded ones. `adjusted` tells that an option such as a bias needs registers.
     """
-    rule = _wgmma_candidates if uses_wgmma(kind, capability) else _mma_candidates
+    rule = _wgmma_candidates if wgmma else _mma_candidates
     candidates = rule(kind, max(key_size, value_size), adjusted)
     return next(
         tiles for tiles in candidates if fits(tiles, kind, capability, key_size, value_size)
@@ -63,10 +63,17 @@ def choose_tiles(
 
 def fits(tiles: Tiles, kind: Pass, capability: Capability, key_size: int, value_size: int) -> bool:
     """Tells whether a block's 16-bit tiles fit in shared memory."""
+    return spare_memory(tiles, kind, capability, key_size, value_size) >= 0
+
+
+def spare_memory(
+    tiles: Tiles, kind: Pass, capability: Capability, key_size: int, value_size: int
+) -> int:
+    """Returns the bytes of shared memory that those tiles leave."""
     both = key_size + value_size
     resident = key_size if kind in ("forward", "decode") else both
     elements = tiles.block_rows * resident + tiles.stages * tiles.columns * both
-    return 2 * elements + _BOOKKEEPING_BYTES <= limits(capability).shared_memory
+    return limits(capability).shared_memory - 2 * elements - _BOOKKEEPING_BYTES
 
 
 def _wgmma_candidates(kind: Pass, widest: int, adjusted: bool) -> list[Tiles]:

@@ -21,6 +21,8 @@ MAX_EXTENT = 2**31 - 2**20
 _SECTOR_BYTES = 32
 # Below this many elements a call takes as long as its launch, however it is laid out.
 _SMALL = 2**18
+# Reading fewer elements takes less time than one more launch.
+_WORTH_A_LAUNCH = 2**18
 
 
 class Space(NamedTuple):
@@ -114,4 +116,11 @@ def shape_refusal(x: Array, axes: Shape, where: Array | None = None) -> str | No
         return f"memory would be read in runs of {run} bytes, and {_SECTOR_BYTES} are needed"
     if where is not None and math.prod(where.shape[a] for a in axes) not in (1, length):
         return "`where` has only some of the reduced axes, and would have to be expanded"
+    return None
+
+
+def size_drawback(x: Array) -> str | None:
+    """Returns why XLA should be the better choice for an input of this size, or None."""
+    if x.size < _WORTH_A_LAUNCH:
+        return "the array is small, and XLA can save a launch by fusing it with its neighbours"
     return None

@@ -1,5 +1,7 @@
 """Results and gradients against the float64 oracle, at sizes that cross tile edges."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops.xla import tuning
-from jaxops.xla.attention import Problem, plan
+from jaxops.xla.attention import Problem, plan, runs, widths
 from tests.attention.cases import check_case, make_case, named_cases
 
 # Both exceed the CPU's tiles, and neither is a multiple of them.
@@ -80,6 +82,26 @@ def accelerator_tiles(monkeypatch):
 def test_tiles_for_accelerators(name, short_rows, monkeypatch):
     monkeypatch.setattr(plan, "has_short_rows", lambda problem: short_rows)
     check_case(named_cases(150, 279, 8, np.float32)[name](), "xla")
+
+
+@pytest.mark.parametrize("short_rows", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "query_offset": 129},
+        {"local_window_size": (150, 3), "query_offset": 0},
+        {"local_window_size": (150, 3), "query_offset": np.array([-200, 100])},
+    ],
+    ids=["causal", "window", "traced"],
+)
+@pytest.mark.slow
+@pytest.mark.usefixtures("accelerator_tiles")
+def test_loops_of_a_fixed_length_for_accelerators(options, short_rows, monkeypatch):
+    monkeypatch.setattr(plan, "has_short_rows", lambda problem: short_rows)
+    fixed = runs.fixed_runs
+    for module in (runs, widths):
+        monkeypatch.setattr(module, "fixed_runs", lambda p, q: fixed(replace(p, on_cpu=False), q))
+    check_case(make_case((2,), 650, 779, 2, 1, 8, np.float32, **options), "xla")
 
 
 @pytest.mark.usefixtures("accelerator_tiles")

@@ -1,5 +1,6 @@
 """Marks every test in this folder `kernels`, and skips it under a jax that they do not serve."""
 
+import contextlib
 import os
 import pathlib
 
@@ -11,6 +12,8 @@ from tests.kernels import compiling
 
 with jaxops.interpret_kernels():
     _GPU_OR_REASON = target_gpu()
+# The other modules test the interpreter or the compiler.
+_ON_DEVICE = {f"test_{x}.py" for x in ("attention", "normalization", "reductions", "softmax")}
 
 
 class _Unserved(pytest.File):
@@ -20,8 +23,26 @@ class _Unserved(pytest.File):
         pytest.skip(_GPU_OR_REASON, allow_module_level=True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-device", action="store_true", help="run the kernels on the real GPU")
+
+
+def pytest_ignore_collect(collection_path, config):
+    on_device = config.getoption("on_device", False)
+    return True if on_device and collection_path.name not in _ON_DEVICE else None
+
+
+@pytest.fixture(autouse=True)
+def _real_device(request, monkeypatch):
+    if request.config.getoption("on_device", False):
+        if isinstance(reason := target_gpu(), str):
+            pytest.exit(f"--on-device needs a GPU that the kernels serve: {reason}", 1)
+        monkeypatch.setattr(jaxops, "interpret_kernels", lambda *_: contextlib.nullcontext())
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_jax: a kernel test to run on each jax that is served")
+    config.addinivalue_line("markers", "smoke: the first tests to run on a real GPU")
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -29,12 +29,14 @@ def toy(queries, values=(10, 20, 60)):
 
 
 @pytest.mark.parametrize(("gpu", "case"), CASES)
+@pytest.mark.smoke
 def test_results_and_gradients(gpu, case):
     with as_on(gpu):
         check_case(case(), "pallas", without_gradient=["bias"])
 
 
 @pytest.mark.parametrize(("gpu", "case"), DECODING)
+@pytest.mark.smoke
 def test_decoding(gpu, case):
     case = case()
     query, key, value, *rest = case.arrays.values()
@@ -44,6 +46,30 @@ def test_decoding(gpu, case):
         actual = jax.jit(case.ours("pallas"))(query, key, value, *rest)
     with jax.enable_x64(True):
         assert_close(actual, case.oracle(*case.arrays.values()), query.dtype)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "queries", "options"),
+    [
+        pytest.param("H100", 70, {"key_value_seq_lengths": 190}, marks=pytest.mark.every_jax),
+        ("A100", 140, {"is_causal": True, "query_offset": 60}),
+        ("A100", 3, {}),
+    ],
+)
+@pytest.mark.smoke
+def test_dropout_has_the_mask_of_the_reference(gpu, queries, options):
+    case = make_case((), queries, 200, 2, 1, 16, F16, return_residual=True, **options)
+    case.options |= {"dropout_rate": 0.4, "dropout_key": jax.random.key(1)}
+
+    def run(implementation, dtype):
+        arrays = [x.astype(dtype) for x in case.arrays.values()]
+        results, pull = jax.vjp(case.ours(implementation), *arrays)
+        return results, pull(jax.tree.map(jnp.cos, results))
+
+    with as_on(gpu):
+        actual = jax.jit(lambda: run("pallas", F16))()
+    with jax.enable_x64(True):
+        assert_close(actual, jax.jit(lambda: run("reference", np.float64))(), F16)
 
 
 def test_a_block_sums_over_its_group_on_a_busy_gpu():
@@ -140,7 +166,6 @@ def test_vmap_over_nothing():
         ("one type", lambda q, k, v: pallas(q, k, v.astype(jnp.bfloat16))),
         ("up to 256, not 257", lambda q, k, v: pallas(q, k, v.repeat(257, -1))),
         ("gradient of the scale", lambda *xs: jax.grad(lambda s: pallas(*xs, scale=s).sum())(1.0)),
-        ("dropout", lambda *xs: pallas(*xs, dropout_rate=0.1, dropout_key=jax.random.key(0))),
         ("gradient of a bias", lambda *xs: jax.grad(lambda b: pallas(*xs, b).sum())(jnp.ones(3))),
     ],
 )

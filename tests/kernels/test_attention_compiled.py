@@ -98,10 +98,12 @@ def test_checkpoint_and_a_batch_wider_than_a_grid_axis(compile_for, x64):
 
 @pytest.mark.parametrize("capability", [*GPUS.values(), (8, 6), (8, 7), (12, 1)])
 def test_every_head_size_has_tiles_that_fit(capability):
-    for kind, adjusted in itertools.product(["forward", "decode", "dq", "dkv"], [False, True]):
-        multiple = tiles.head_multiple(kind, capability)
+    kinds, flags = ["forward", "decode", "dq", "dkv"], [False, True]
+    for kind, adjusted, slides in itertools.product(kinds, flags, flags):
+        wgmma = tiles.uses_wgmma(kind, capability) and not slides
+        multiple = tiles.head_multiple(wgmma)
         for sizes in itertools.product(range(multiple, 257, multiple), repeat=2):
-            chosen = tiles.choose_tiles(kind, capability, *sizes, adjusted)
+            chosen = tiles.choose_tiles(kind, capability, *sizes, adjusted, wgmma)
             assert tiles.fits(chosen, kind, capability, *sizes)
 
 

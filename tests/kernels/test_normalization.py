@@ -33,6 +33,7 @@ def formula(x, scale, dy, axes, *, epsilon=1e-5, centered=True, d_mean=0, d_vari
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.smoke
 def test_layer_norm_both_passes(rng, case):
     x, dy = case.normal(rng), case.normal(rng)
     scale, bias = rng.normal(size=(2, *case.slice_shape)).astype(np.float32)
@@ -51,6 +52,7 @@ def test_layer_norm_both_passes(rng, case):
 
 
 @pytest.mark.parametrize("name", ["warp_rows", "staged_rows", "long_columns"])
+@pytest.mark.smoke
 def test_rms_norm_both_passes(rng, name):
     case = CASES[name]
     x, dy, scale = case.normal(rng), case.normal(rng), case.normal(rng, case.slice_shape)

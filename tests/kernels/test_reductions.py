@@ -47,6 +47,7 @@ def test_sum_counts_every_element_once(rng, case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.smoke
 def test_the_first_of_equal_maxima_wins(rng, case):
     x = np.minimum(case.normal(rng).round(), 2) - np.array(5, jnp.dtype(case.dtype))
     found = interpreted(pallas(jaxops.max_with_index, axis=case.axes), x)
@@ -55,6 +56,7 @@ def test_the_first_of_equal_maxima_wins(rng, case):
 
 
 @pytest.mark.parametrize("op", FORMULAS)
+@pytest.mark.smoke
 def test_each_combining_step_on_split_slices(rng, op):
     if op.startswith("mul") and jax.__version_info__ < (0, 12):
         with pytest.raises(ValueError, match=r"from jax 0\.12"):

@@ -44,6 +44,7 @@ def cotangent(rng, kind, x, axes):
         *((kind, name) for kind in KINDS[1:] for name in ("columns", "staged_rows", "split_row")),
     ],
 )
+@pytest.mark.smoke
 def test_both_passes(rng, kind, name):
     case = CASES[name]
     x = case.normal(rng)

@@ -1,7 +1,7 @@
 """The backward pass for long rows: each chunk's probabilities follow from the log-sum-exp."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops.core.casts import rounded
 from jaxops.xla.attention.chunk import (
@@ -18,8 +18,9 @@ from jaxops.xla.attention.chunk import (
 from jaxops.xla.attention.online import over_chunks
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.runs import over_plans
 from jaxops.xla.attention.sums import Gradients, Softmax, add_chunk, begin_tile, end_tile
-from jaxops.xla.attention.tile import Index, Scale, Tile, count_tiles
+from jaxops.xla.attention.tile import Index, Scale, Tile
 
 # A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
 # whole row, it has lost the logarithm of the sum altogether.
@@ -37,14 +38,14 @@ def gradients(
     out, lse = outputs
     d_out, d_lse = cotangents
 
-    def body(index: Array, sums: Gradients) -> Gradients:
+    def body(plan: Plan, index: Array, sums: Gradients) -> Gradients:
         tile = Tile(problem, plan, index, once=True)
         d_rows = tile.pinned(tile.queries(d_out).astype(problem.dtype))
         d_total = None if d_lse is None else tile.queries(d_lse[..., None])
         outputs = tile.queries(out), tile.queries(lse[..., None])
         return _tile_gradients(tile, *outputs, d_rows, d_total, sums)
 
-    return lax.fori_loop(0, count_tiles(problem, plan), body, zeros)
+    return over_plans(problem, plan, body, zeros)
 
 
 def sink_gradient(

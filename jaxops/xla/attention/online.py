@@ -1,5 +1,6 @@
 """The forward pass as an online softmax: each tile of queries walks over chunks of keys."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from jaxops.xla.attention.chunk import (
 )
 from jaxops.xla.attention.plan import Plan, is_decoding
 from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.runs import over_plans
 from jaxops.xla.attention.tile import Index, Scale, Tile, count_tiles
 
 Carry = TypeVar("Carry")
@@ -42,7 +44,7 @@ def over_chunks(
     """Folds `step` over the first keys of the chunks that are in the tile's range."""
     (first, end), length = tile.key_span(), tile.plan.keys
     first += skipped
-    count = (end - first + length - 1) // length * enabled
+    count = (tile.plan.chunks or (end - first + length - 1) // length) * enabled
     return lax.fori_loop(0, count, lambda i, carry: step(first + i * length, carry), carry)
 
 
@@ -72,19 +74,19 @@ def _over_chunks_reversibly(
 def forward(problem: Problem, plan: Plan, differentiable: bool = False) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp. Memory is linear, in derivatives too."""
 
-    def body(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def body(plan: Plan, index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         tile = Tile(problem, plan, index)
         out, lse = _attend(tile, differentiable)
         return tile.put_queries(results[0], out), tile.put_queries(results[1], lse)
 
     out = jnp.zeros(problem.output_shape, problem.output_dtype)
     lse = jnp.zeros((*problem.output_shape[:-1], 1), problem.dtype)
-    out, lse = lax.fori_loop(
-        0,
-        count_tiles(problem, plan),
-        jax.checkpoint(body) if differentiable else body,
-        vary_like((out, lse), problem.query),
-    )
+    results = vary_like((out, lse), problem.query)
+    if differentiable:
+        step = jax.checkpoint(functools.partial(body, plan))
+        out, lse = lax.fori_loop(0, count_tiles(problem, plan), step, results)
+    else:
+        out, lse = over_plans(problem, plan, body, results)
     return out, lse[..., 0]
 
 

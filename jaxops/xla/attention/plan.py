@@ -18,7 +18,8 @@ _SHORTEST_WIDE_TILE = 128
 class Plan(NamedTuple):
     """The extent of one step: on each of the problem's strands, in queries, and in keys.
 
-    If there is a `long_keys`, the forward pass takes chunks of that length first.
+    If there is a `long_keys`, the forward pass takes chunks of that length first. If there are
+    `chunks`, every tile takes that many, in range or not.
     """
 
     block: tuple[int, ...]
@@ -26,6 +27,7 @@ class Plan(NamedTuple):
     keys: int
     on_cpu: bool
     long_keys: int | None = None
+    chunks: int | None = None
 
 
 def online_plan(problem: Problem) -> Plan:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxops.xla.attention.chunk import Chunk, load_chunk
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.runs import fixed_runs, known_spans
 from jaxops.xla.attention.tile import Tile, count_tiles
 
 Carry = TypeVar("Carry")
@@ -42,6 +43,12 @@ def over_tiles(
         first = tile.key_span()[0] if width < problem.num_keys else 0
         return step(tile, load_chunk(tile, first, width), carry)
 
+    if runs := fixed_runs(problem, plan):
+        for start, stop, keys in runs:
+            body = functools.partial(visit, min(keys, plan.keys), None)
+            carry = lax.fori_loop(start, stop, body, carry)
+        return carry
+
     widths = _widths(problem, plan)
     if len(widths) == 1:
         body = functools.partial(visit, widths[0], None)
@@ -67,11 +74,7 @@ def _widths(problem: Problem, plan: Plan) -> list[int]:
     widths = [*range(step, plan.keys, step), plan.keys]
     if problem.band is None:
         return widths
-    first = np.arange(0, problem.num_queries, plan.queries).clip(
-        max=problem.num_queries - plan.queries
-    )
-    low, high = first + problem.band[0], first + plan.queries - 1 + problem.band[1]
-    spans = high.clip(0, problem.num_keys) - low.clip(0, problem.num_keys)
+    spans = known_spans(problem, plan)
     kept = [plan.keys]
     for width in reversed(widths[:-1]):
         # A width must save 2% of the work to be worth compiling.
