@@ -35,6 +35,7 @@ from pallas_kernels.attention.operands import (
 )
 from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
 from pallas_kernels.attention.visibility import Span
+from pallas_kernels.gpus import WARPGROUP_SIZE
 
 # Beyond this sum of head sizes, the two gradients do not fit the registers together.
 _MAX_JOINT_SIZE = 256
@@ -191,6 +192,8 @@ def _pack(lse: Array, baseline: Array, ranges: Sequence[Array], columns: int) ->
     floats = (lax.bitcast_convert_type(by_tile(x, columns), jnp.int32) for x in (lse, baseline))
     ranges = [visibility.pad_range(x, columns)[..., None, :] for x in ranges]
     rows = jnp.broadcast_arrays(*floats, *ranges)
+    if len(rows) * columns < WARPGROUP_SIZE:  # `cp.async` needs an element for each thread.
+        rows *= 2
     return jnp.stack([x.reshape(*x.shape[:-1], -1, columns) for x in rows], -2)
 
 

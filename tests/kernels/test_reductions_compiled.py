@@ -85,7 +85,9 @@ def test_each_combining_step_compiles(compile_for, op):
 
 
 def _per_token_gradients(x, scale):
-    norm = jax.checkpoint(lambda x, scale: jnp.sin(jaxops.rms_norm(x, scale)).sum())
+    norm = jax.checkpoint(
+        lambda x, scale: jnp.sin(jaxops.rms_norm(x, scale, implementation="pallas")).sum()
+    )
     return jax.vmap(jax.vmap(jax.grad(norm, (0, 1)), (0, None)), (0, None))(x, scale)
 
 
