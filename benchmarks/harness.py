@@ -41,6 +41,8 @@ class Case:
         yardsticks: JAX functions that are timed and not compared, such as one read of the input.
         flops: the useful floating-point operations in one call.
         tolerance: the largest error allowed, as a share of the result's largest magnitude.
+        compared: gives what to compare of a result, if not all of it. It is not timed.
+        jit: false if the JAX functions are compiled already, as those must be that keep a state.
     """
 
     name: str
@@ -53,6 +55,8 @@ class Case:
     yardsticks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     flops: float | None = None
     tolerance: float = 1e-4
+    compared: Callable[[Any], Any] = lambda result: result
+    jit: bool = True
 
 
 class TorchProcess:
@@ -102,7 +106,7 @@ def measure(case: Case, torch: TorchProcess | None = None, rounds: int = 11) -> 
     arrays = jax.tree.map(jnp.asarray, list(inputs))
 
     def jitted(function: Callable[..., Any]) -> Callable[[], Any]:
-        compiled = jax.jit(function)
+        compiled = jax.jit(function) if case.jit else function
         return lambda: jax.block_until_ready(compiled(*arrays))
 
     calls = {name: jitted(f) for name, f in {OURS: case.ours, **case.peers}.items()}
@@ -122,7 +126,7 @@ def measure(case: Case, torch: TorchProcess | None = None, rounds: int = 11) -> 
         results["PyTorch"] = torch.ask("load", case.torch[0], plain, dict(case.torch[1]))
         turns["PyTorch"] = lambda: torch.ask("time", _TURN_SECONDS)
     for name, result in results.items():
-        _check_agreement(case, name, results[OURS], result)
+        _check_agreement(case, name, case.compared(results[OURS]), case.compared(result))
 
     times: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(rounds):

@@ -8,13 +8,16 @@ from jaxops.enums import to_kernel_type
 from jaxops.lookup import get_kernel, list_kernels
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.ops.attention.dot_product import dot_product_attention
+from jaxops.ops.attention.merge import merge_attention
 from jaxops.ops.attention.multi_head import multi_head_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
 from jaxops.ops.attention.ring import ring_attention
-from jaxops.ops.cache import update_cache
+from jaxops.ops.cache import update_cache, write_pages
 from jaxops.ops.crf import CRFDecodeResult, crf_decode, crf_log_likelihood, crf_marginals
 from jaxops.ops.linear import linear
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
+from jaxops.ops.paged_attention import paged_attention
+from jaxops.ops.quantize import Quantized, quantize
 from jaxops.ops.recurrent.layers import GRUResult, LSTMResult, gru, lstm
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights
 from jaxops.ops.reductions.extremes import (
@@ -30,6 +33,7 @@ from jaxops.ops.reductions.reduce_tensor import reduce_tensor
 from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
 from jaxops.ops.rope import rope
 from jaxops.ops.rope_frequencies import RopeFrequencies, rope_frequencies
+from jaxops.ops.sampling import filter_logits, sample
 from jaxops.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops.ports.kaldi import plus_eq
 from jaxops.ports.mxnet import div_sqrt_dim
@@ -47,6 +51,7 @@ __all__ = [
     "LSTMWeights",
     "LayerNormResult",
     "MultiHeadAttnWeights",
+    "Quantized",
     "RopeFrequencies",
     "ValuesAndIndices",
     "argmax",
@@ -59,6 +64,7 @@ __all__ = [
     "dot_product_attention",
     "enums",
     "explain",
+    "filter_logits",
     "flax",
     "get_kernel",
     "gru",
@@ -72,17 +78,21 @@ __all__ = [
     "max",
     "max_with_index",
     "mean",
+    "merge_attention",
     "min",
     "min_with_index",
     "multi_head_attention",
+    "paged_attention",
     "plus_eq",
     "ports",
     "prod",
+    "quantize",
     "reduce_tensor",
     "ring_attention",
     "rms_norm",
     "rope",
     "rope_frequencies",
+    "sample",
     "softmax",
     "std",
     "sum",
@@ -91,4 +101,5 @@ __all__ = [
     "use_implementation",
     "var",
     "vector_norm",
+    "write_pages",
 ]

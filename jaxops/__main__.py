@@ -35,6 +35,20 @@ def _probes() -> Iterator[_Probe]:
         function = functools.partial(jaxops.dot_product_attention, **options)
         return _Probe(label, function, [(2, t, 4, size), (2, s, 2, size), (2, s, 2, size)], dtype)
 
+    def paged(
+        label: str, rows: tuple[int, ...], stored: str | None = None, **options: Any
+    ) -> _Probe:
+        table, lengths = (np.arange(120) * 7 % 120).reshape(3, 40), np.array([630, 77, 300])
+
+        def attend(query: jax.Array, keys: Any, values: Any, **keywords: Any) -> Any:
+            if stored is not None:
+                (keys, keywords["key_scale"]), (values, keywords["value_scale"]) = (
+                    jaxops.quantize(jax.lax.stop_gradient(x), stored) for x in (keys, values)
+                )
+            return jaxops.paged_attention(query, keys, values, table, lengths, **options | keywords)
+
+        return _Probe(label, attend, [(*rows, 4, 128), *[(120, 16, 2, 128)] * 2], "bfloat16")
+
     def reduction(name: str, shape: tuple[int, ...], axis: int, dtype: str) -> _Probe:
         function = functools.partial(getattr(jaxops, name), axis=axis)
         return _Probe(f"{name} over axis {axis} of {list(shape)}", function, [shape], dtype)
@@ -55,6 +69,10 @@ def _probes() -> Iterator[_Probe]:
     dropout = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0)}
     yield attention("attention, dropout", 256, 384, 64, "float16", **dropout)
     yield attention("attention, a prompt's chunk", 70, 1500, 64, "bfloat16", **position)
+    yield paged("paged attention, decoding", (3, 1))
+    yield paged("paged attention, packed", (80,), query_starts=[0, 1, 71, 74])
+    yield paged("paged attention, int8", (3, 1), "int8")
+    yield paged("paged attention, float8", (3, 20), "float8_e4m3fn")
     yield reduction("sum", (520, 1000), 1, "float32")
     yield reduction("vector_norm", (1000, 520), 0, "bfloat16")
     yield reduction("max_with_index", (520, 1000), 1, "float32")
@@ -70,7 +88,7 @@ def _probes() -> Iterator[_Probe]:
 def _choice(probe: _Probe) -> tuple[str, str]:
     """Returns the implementation that the probe gets, and why not the kernels, if it does not."""
     shapes = (jax.ShapeDtypeStruct(shape, probe.dtype) for shape in probe.shapes)
-    choice = jaxops.explain(probe.function, *shapes)[0]
+    choice = jaxops.explain(probe.function, *shapes)[-1]
     return choice.implementation, choice.passed_over.get("pallas", "")
 
 
@@ -119,7 +137,7 @@ def check() -> int:
         for name in names:
             print(f"    {name:8}", end="", flush=True)
             pairs = zip(_results(probe, name), expected, strict=True)
-            error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
+            error = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
             right = bool(error <= _TOLERANCE[probe.dtype])
             print(f"error {error:.1e}  {'ok' if right else 'MISMATCH'}", flush=True)
             passed &= right

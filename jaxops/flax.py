@@ -17,11 +17,13 @@ from jaxops.ops.attention.validation import read_arguments, read_bias, read_mask
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
-# Dropout and the layout are Flax's.
+# Dropout, the layout and the cache are Flax's.
 _OPTIONS = {"bias", "mask", *AttentionOptions.__annotations__} - {
     "dropout_rate",
     "dropout_key",
     "heads_first",
+    "key_scale",
+    "value_scale",
 }
 _FROM_MASK = "from_mask"
 

@@ -9,14 +9,25 @@ from typing import Any
 from jaxops.core.preference import Implementation, check_implementation
 from jaxops.enums import KernelType
 from jaxops.enums.paddle import ACTIVATION_NAMES
-from jaxops.ops import cache, crf, linear, normalization, rope, softmax
-from jaxops.ops.attention import dot_product, multi_head, ring
+from jaxops.ops import (
+    cache,
+    crf,
+    linear,
+    normalization,
+    paged_attention,
+    quantize,
+    rope,
+    sampling,
+    softmax,
+)
+from jaxops.ops.attention import dot_product, merge, multi_head, ring
 from jaxops.ops.recurrent import layers
 from jaxops.ops.reductions import extremes, reduce_tensor, statistics
 from jaxops.ports import kaldi, mxnet, paddle
 
 _OWN_OPS: tuple[Callable[..., Any], ...] = (
     cache.update_cache,
+    cache.write_pages,
     crf.crf_decode,
     crf.crf_log_likelihood,
     crf.crf_marginals,
@@ -30,12 +41,17 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     layers.gru,
     layers.lstm,
     linear.linear,
+    merge.merge_attention,
     multi_head.multi_head_attention,
     normalization.layer_norm,
     normalization.rms_norm,
+    paged_attention.paged_attention,
+    quantize.quantize,
     reduce_tensor.reduce_tensor,
     ring.ring_attention,
     rope.rope,
+    sampling.filter_logits,
+    sampling.sample,
     softmax.log_softmax,
     softmax.logsumexp,
     softmax.softmax,

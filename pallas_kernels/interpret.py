@@ -29,6 +29,7 @@ import numpy as np
 from jax._src import callback, dispatch
 from jax._src.pallas.mosaic.interpret import utils
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
+from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import AbstractRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Literal
@@ -154,13 +155,40 @@ class _Warpgroup:
 
     def on_inline_mgpu(self, eqn: Any, *args: Any) -> Any:
         """Knows the kernels' own functions by name. Values have no layout here."""
-        name = eqn.params["mgpu_fn"].__name__
-        if name != "store_last_rows":
-            return args if name == "relabel_layout" else self.by_jax(eqn, *args)
-        ref, value, *leaves = args
-        transforms, _ = eqn.params["pytree_ref_transforms"].unflatten(leaves)
-        rows = transforms[-1].get_indexer_shape()[0]
-        return self.write((ref, transforms), value[-rows:])
+        function, count = eqn.params["mgpu_fn"], eqn.params["pytree_args"].num_leaves
+        if (rule := getattr(self, f"inline_{function.__name__}", None)) is None:
+            return self.by_jax(eqn, *args)
+        transforms = eqn.params["pytree_ref_transforms"].unflatten(args[count:])
+        operands = [x if t is None else (x, t) for x, t in zip(args, transforms, strict=False)]
+        return rule(*operands, *function.__defaults__ or ())
+
+    def inline_relabel_layout(self, tile: Any) -> Any:
+        return [tile]
+
+    def inline_store_last_rows(self, ref: Any, value: Any) -> None:
+        self.write(ref, value[-ref[1][-1].get_indexer_shape()[0] :])
+
+    def inline_gather_elements(self, ref: Any, indices: Any) -> Any:
+        if indices.min() < 0:
+            raise IndexError(f"a gather has the index {indices.min()}")
+        return [self.load(ref)[indices]]
+
+    def inline_copy_rows(self, source: Any, numbers: Any, buffer: Any) -> None:
+        matrix, (strips, rows, width) = self.load(source), self.load(buffer).shape
+        tile = np.where(numbers[:, None] >= 0, matrix[numbers.clip(0)], np.zeros((), matrix.dtype))
+        self.start_copy(buffer, tile.reshape(rows, strips, width).swapaxes(0, 1))
+
+    def inline_await_rows(self, keep: int) -> None:
+        while len(self.copies) > keep:
+            self.write(*self.copies.popleft())
+
+    def inline_store_rows(self, ref: Any, numbers: Any, value: Any) -> None:
+        shape = ref[1][-1].get_indexer_shape()
+        for number, row in zip(numbers.reshape(len(value), -1)[:, 0], value, strict=True):
+            if number >= 0:
+                self.write(
+                    (ref[0], (*ref[1], NDIndexer.from_indices_shape(int(number), shape))), row
+                )
 
     def on_wgmma_ref(self, eqn: Any, *args: Any) -> None:
         trees = [eqn.params[f"{name}_transforms_tree"] for name in ("acc", "a", "b")]
@@ -217,14 +245,18 @@ class _Warpgroup:
             return
         trees = [eqn.params[f"{name}_transforms_treedef"] for name in ("src", "dst")]
         source, destination = _references(args, trees)
-        _, value = _host._get(self.token, self.location, self.thread, *source)
-        self.copies.append((destination, np.array(value)))
+        self.start_copy(destination, self.load(source))
+
+    def on_wait_gmem_to_smem(self, eqn: Any, *args: Any) -> None:
+        self.inline_await_rows(_left_in_flight(eqn, args))
+
+    def start_copy(self, destination: Any, value: Any) -> None:
+        self.copies.append((destination, value))
         poison = utils.get_uninitialized_value(value.dtype, "nan")
         self.write(destination, np.full_like(value, poison))
 
-    def on_wait_gmem_to_smem(self, eqn: Any, *args: Any) -> None:
-        while len(self.copies) > _left_in_flight(eqn, args):
-            self.write(*self.copies.popleft())
+    def load(self, source: Any) -> Any:
+        return np.array(_host._get(self.token, self.location, self.thread, *source)[1])
 
     def write(self, destination: Any, value: Any) -> Any:
         _host._swap(self.token, self.location, self.thread, *destination, value, None)

@@ -10,6 +10,7 @@ import jaxops
 from jaxops.ports import kaldi
 
 LENGTHS = np.array([3, 2])
+TABLE = np.array([[3, 0], [1, -1]])
 PATTERNS = {
     "plus_eq_strided": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
     "plus_eq_ref": (kaldi.Pattern(0, (2,), (2,)), kaldi.Pattern(1, (2,), (2,))),
@@ -41,6 +42,15 @@ CALLS = {
     "dot_product_attention": ([[2, 3, 1, 4]] * 3, {"key_value_seq_lengths": LENGTHS}),
     "multi_head_attention": ([weights("MultiHeadAttnWeights", 4, 2), *[[2, 3, 4]] * 3], {}),
     "update_cache": ([[2, 5, 1, 2], [2, 1, 1, 2], LENGTHS], {}),
+    "write_pages": ([[2, 2, 3], [2, 3], LENGTHS], {}),
+    "paged_attention": (
+        [[2, 1, 2, 4], *[[4, 2, 1, 4]] * 2, TABLE, LENGTHS],
+        {"key_scale": [4, 2, 1]},
+    ),
+    "merge_attention": ([lambda: (np.ones((2, 3), np.float32), np.zeros(2, np.float32))] * 2, {}),
+    "quantize": ([[2, 3], "float8_e4m3fn"], {}),
+    "filter_logits": ([[2, 3]], {"temperature": 0.5, "top_k": 3, "top_p": 1.0, "min_p": 0.0}),
+    "sample": ([lambda: jax.random.key(0), [2, 3]], {"top_p": 0.9}),
     "rope": ([[2, 1, 4], LENGTHS], {}),
     "lstm": ([[2, 3, 4], weights("LSTMWeights", 4, 2)], {"lengths": LENGTHS}),
     "gru": ([[2, 3, 4], weights("GRUWeights", 4, 2)], {"lengths": LENGTHS}),

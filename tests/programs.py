@@ -98,6 +98,20 @@ def layer_norm(x):
     return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * VECTOR
 
 
+def paged(module, x):
+    """Each sequence is two pages, in falling order, and its last token is the query."""
+    batch, half = len(x), x.shape[1] // 2
+    cache = x[:, : 2 * half].reshape(batch, 2 * half, 2, -1)
+    if module is jaxops:
+        pool = cache.reshape(2 * batch, half, 2, -1)
+        table = np.arange(2 * batch).reshape(batch, 2)[:, ::-1]
+        return jaxops.paged_attention(cache[:, -1:], pool, pool, table, np.full(batch, 2 * half))
+    pool = wide(cache).reshape(2 * batch, half, 2, -1)
+    keys = pool[np.arange(2 * batch) ^ 1].reshape(cache.shape)
+    logits = jnp.einsum("btnh,bsnh->bnts", wide(cache[:, -1:]), keys) / keys.shape[-1] ** 0.5
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits), keys).astype(x.dtype)
+
+
 # Ours and the stock formula, each of x [B, T, WIDTH].
 OPS = {
     **{
@@ -143,6 +157,11 @@ OPS = {
         lambda x: jaxops.update_cache(x, -x[:, :3], 5, axis=1),
         lambda x: x.at[:, 5:8].set(-x[:, :3]),
     ),
+    "write_pages": (
+        lambda x: jaxops.write_pages(x, -x[0, :3], np.array([5, -1, 7])),
+        lambda x: x.at[0, np.array([5, 7])].set(-x[0, :3:2]),
+    ),
+    "paged_attention": (functools.partial(paged, jaxops), functools.partial(paged, jax.nn)),
     "lstm": (
         lambda x: jaxops.lstm(x, jaxops.LSTMWeights(GATES[:WIDTH], GATES[WIDTH:])).hidden,
         in_float32(scan_lstm),

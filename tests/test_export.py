@@ -84,6 +84,18 @@ def ports(x):
     )
 
 
+def serving(x):
+    pool, batch = x[:, :, None], x.shape[0]
+    table, lengths = jnp.arange(batch)[::-1, None], jnp.full(batch, 3)
+    pool = jaxops.write_pages(pool, pool[:, 0] * 2, jnp.arange(batch))
+    plain = jaxops.paged_attention(pool[:, :1], pool, pool, table, lengths, return_residual=True)
+    values, scale = jaxops.quantize(pool, jnp.int8)
+    options = {"query_starts": jnp.arange(batch + 1), "key_scale": scale}
+    packed = jaxops.paged_attention(pool[:, 0], values, pool, table, lengths, **options)
+    tokens = jaxops.sample(jax.random.key(0), x, top_k=3, top_p=0.9)
+    return jaxops.merge_attention(plain, plain), packed, tokens
+
+
 def over_time(x):
     ops = (jaxops.max_with_index, jaxops.var, jaxops.vector_norm, jaxops.logsumexp)
     return [op(x, axis=(0, 1)) for op in ops], jaxops.layer_norm(x, axis=1)
@@ -91,7 +103,7 @@ def over_time(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["b, 6, 4", "b, t, 4"])
-@pytest.mark.parametrize("function", [recurrent, crf, decoder, mapped, ports, over_time])
+@pytest.mark.parametrize("function", [recurrent, crf, decoder, mapped, ports, serving, over_time])
 def test_a_symbolic_batch_or_length_with_its_gradient(function, shape, rng):
     def with_gradient(x):
         results, pull = jax.vjp(lambda x: jax.tree.leaves(function(x))[0], x)

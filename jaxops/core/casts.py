@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+
+def is_float8(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits == 8
 
 
 def saturate(x: Any, dtype: DTypeLike) -> Any:
@@ -42,3 +47,15 @@ def nan_unless(defined: Array, x: Array) -> Array:
     and jax 0.10 compiles 0 / 0 to 0.
     """
     return jnp.where(defined, x, jnp.sqrt(defined.astype(x.dtype) - 1))
+
+
+@jax.custom_jvp
+def rescaled(stored: Array, scale: Array) -> Array:
+    """Returns their product. A NaN or inf in one, as in padding, spoils no gradient."""
+    return stored * scale
+
+
+@rescaled.defjvp
+def _(factors: Any, tangents: Any) -> tuple[Array, Array]:
+    stored, scale = (jnp.where(jnp.isfinite(x), x, 0) for x in factors)
+    return rescaled(*factors), tangents[0] * scale + stored * tangents[1]

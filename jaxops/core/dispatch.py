@@ -16,7 +16,7 @@ The reference is a function. An XLA lowering or a Pallas kernel is a module with
 An unused output's cotangent is None. Beside the op's names, `Call` may have any of these fields:
 
     wanted                  the names of the operands whose gradient is needed; none for `forward`
-    on_cpu, partitioned, origin            an `opaque.Target`; for a predicate, its best guess
+    on_cpu, partitioned, origin, exported  an `opaque.Target`; for a predicate, its best guess
     capability, interpret, multiprocessors Pallas only: a `device.Gpu`
 
 A call that the XLA lowering refuses goes to the reference, even if "xla" was named. An op with a
@@ -68,7 +68,7 @@ class Op:
 
     Attributes:
         reference: the obvious formula.
-        xla: the module of the tuned lowering.
+        xla: the module of the tuned lowering, or None if the formula is as fast.
         layout: labels the axes, given whichever operands and options it names.
         pallas: the name of the module of the Pallas kernel. It is imported on a GPU only.
         hints: the options that only tell how to be faster. An implementation may lack them.
@@ -161,6 +161,8 @@ class _Call:
         if name == "pallas" and isinstance(self.gpu, str):
             return self._unless_named(name, self.gpu)
         module = self._module(name)
+        if name == "xla" and module is None:
+            return "the formula is as fast"
         known = _parameters(self.op.reference if name == "reference" else module.Call)
         if unknown := sorted({*self.operands, *self.options} - known - self.op.hints):
             return self._unless_named(name, f"it does not know the option {unknown[0]!r}")

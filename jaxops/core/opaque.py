@@ -31,11 +31,13 @@ class Target(NamedTuple):
         partitioned: whether the compiler splits the code over devices by itself. It cannot do so
             along an axis that a loop walks or that is cut into parts.
         origin: where the first operand comes from.
+        exported: whether the program is for `jax.export`, which can hold no call to the host.
     """
 
     on_cpu: bool
     partitioned: bool = False
     origin: Origin = Origin.STORED
+    exported: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +98,8 @@ class _Forms:
 
     def suited(self, on_cpu: bool, origin: Origin, context: Any) -> Any:
         """Returns the jaxpr for one platform of the module that `context` is lowering."""
-        target = Target(on_cpu, origin=origin if on_cpu else Origin.STORED)
+        exported = on_cpu and context.lowering_parameters.for_export
+        target = Target(on_cpu, origin=origin if on_cpu else Origin.STORED, exported=exported)
         if self.expected.effects:
             return self.expected
         if not self.may_split or getattr(context.axis_context, "num_devices", None) == 1:

@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxops.core import dropout
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.casts import rescaled
 
 
 def attention(
@@ -22,12 +23,18 @@ def attention(
     sinks: Array | None = None,
     dropout_seeds: Array | None = None,
     traced_scale: Array | None = None,
+    key_scale: Array | None = None,
+    value_scale: Array | None = None,
     soft_cap: float | None = None,
     dropout_rate: float = 0.0,
 ) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
     q, k, v = (x.astype(dtype) for x in (query, key, value))
+    k, v = (
+        x if factor is None else rescaled(x, factor[..., None])
+        for x, factor in ((k, key_scale), (v, value_scale))
+    )
     if not heads_first:
         q, k, v = (x.swapaxes(-2, -3) for x in (q, k, v))
     k, v = (jnp.repeat(x, q.shape[-3] // max(x.shape[-3], 1), axis=-3) for x in (k, v))

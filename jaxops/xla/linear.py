@@ -5,14 +5,13 @@ as a whole first. So the weight goes on the left, and is widened a piece at a ti
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.moments import masked
-from jaxops.xla import tuning
+from jaxops.xla import narrow, tuning
 from jaxops.xla.passes import separate_copies
 from jaxops.xla.reductions import folding
 
@@ -58,7 +57,7 @@ def forward(call: Call) -> tuple[Array]:
 
 def _by_folding(row: Array, weight: Array) -> Array:
     """Widens in registers: elementwise code begins each sum, and leaves a small part of it."""
-    packed, widen = _packed(weight, row.dtype)
+    packed, widen = narrow.packed(weight, row.dtype)
     row = lax.optimization_barrier(row)  # Or XLA would compute it again for each output.
     terms = [
         masked(widen(part.take(packed)) * part.take(row), part.fresh)
@@ -69,7 +68,7 @@ def _by_folding(row: Array, weight: Array) -> Array:
 
 def _by_strips(x: Array, weight: Array) -> Array:
     """Widens a cache-sized strip of rows at a time. The last strip slides back to fit."""
-    weight, widen = _packed(weight, x.dtype)
+    weight, widen = narrow.packed(weight, x.dtype)
     outputs, inputs = weight.shape
     count = -(-outputs // max(tuning.LINEAR_STRIP // inputs, 1))
     rows = -(-outputs // count)
@@ -80,24 +79,3 @@ def _by_strips(x: Array, weight: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(y, strip @ x.T, first, 0)
 
     return lax.fori_loop(0, count, step, jnp.zeros((outputs, len(x)), x.dtype)).T
-
-
-def _packed(weight: Array, dtype: Any) -> tuple[Array, Callable[[Array], Array]]:
-    """Returns an array to cut the weight's pieces from, and the function that widens one.
-
-    XLA would convert a float8 array as a whole to cut it, and slowly. Its bytes are cut instead,
-    and go through float16, which a CPU converts.
-    """
-
-    def from_e5m2(byte: Array) -> Array:
-        return lax.bitcast_convert_type(byte.astype(jnp.int16) << 8, jnp.float16).astype(dtype)
-
-    def from_e4m3(byte: Array) -> Array:
-        # The exponent lacks its top bit, and so a factor of 2**8. Only NaN has all bits set.
-        bits = jnp.where(byte & 0x7F == 0x7F, 0x7E00, byte.astype(jnp.int16) << 7 & ~0x4000)
-        return lax.bitcast_convert_type(bits, jnp.float16).astype(dtype) * 2**8
-
-    widen = {"float8_e5m2": from_e5m2, "float8_e4m3fn": from_e4m3}.get(weight.dtype.name)
-    if widen is None:
-        return weight, lambda piece: piece.astype(dtype)
-    return lax.bitcast_convert_type(weight, jnp.int8), widen

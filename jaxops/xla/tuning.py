@@ -1,6 +1,7 @@
 """Every constant that is tuned to a CPU, with its reason. None shapes another device's program."""
 
 import functools
+import math
 from pathlib import Path
 
 import jax
@@ -64,6 +65,16 @@ BEGUN_SUMS = 2
 # A step of decoding that reads fewer numbers than this is too small for XLA to share it evenly
 # among its threads. It then takes so many keys at a time, for as long as there are that many.
 SMALL_DECODING_STEP, LONG_DECODING_CHUNK = 2**19, 1024
+# A packed batch's tiles of queries, each with the most queries of a sequence that it serves: for
+# decoding, for a few guessed tokens, and for a prompt. Each is one more loop to compile.
+PAGED_TILES = ((1, 1), (16, 48), (128, math.inf))
+
+# Caches and sampling.
+
+# A call to the host takes as long as XLA takes to convert this many float8 numbers and back.
+SMALLEST_HOST_WRITE = 2**15
+# So many of a row's largest logits settle the usual values of top_k, and a confident row's top_p.
+SHORTLIST = 65
 
 # Reductions.
 

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention import registers, softmax, visibility
+from pallas_kernels.attention import registers, visibility
 from pallas_kernels.attention.biases import FEW_ROWS, Streams
 from pallas_kernels.attention.engine import Index, Ref, Work, divide, launch_blocks
 from pallas_kernels.attention.forward_kernel import Block, in_sequence, tile_type
 from pallas_kernels.attention.mma import Mma
 from pallas_kernels.attention.operands import Call, Operands, by_tile, pad_to, part, round_up
+from pallas_kernels.attention.splits import count_splits, join, own_steps
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.attention.visibility import Span
 
@@ -27,10 +28,6 @@ from pallas_kernels.attention.visibility import Span
 _FEW_QUERIES = 32
 # A chunk of a prompt: two blocks of the forward kernel, on a cache many times as long.
 _CHUNK_QUERIES, _KEYS_PER_QUERY = 256, 16
-# Two blocks fit a multiprocessor's shared memory at head size 128.
-_BLOCKS_PER_MULTIPROCESSOR = 2
-# A split writes as many bytes as one step reads, so it should take several steps.
-_LEAST_STEPS = 4
 # A block reads so many ranges, and so many rows of queries, one by one. XLA then prepares no table.
 _FEW_RANGES, _FEW_FOLDED_ROWS = 8, 16
 
@@ -115,10 +112,9 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         seen = by_tile(visibility.seen_keys(operands, call), tiles.columns).astype(jnp.int32)
 
     grid = (*batch, key.shape[call.head_axis], pl.cdiv(folded.query.shape[-2], tiles.rows))
-    room = _BLOCKS_PER_MULTIPROCESSOR * call.multiprocessors
     keys = key.shape[call.time_axis]
     steps = min(keys, (call.reach or keys) + length) // tiles.columns
-    splits = max(1, min(room // math.prod(grid), steps // _LEAST_STEPS))
+    splits = count_splits(math.prod(grid), steps, call.multiprocessors)
     rows = (splits, *grid[:-1], grid[-1] * tiles.rows)
     partial_results = launch_blocks(
         Mma,
@@ -142,15 +138,8 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         return x.reshape(splits, *batch, heads, length, *x.shape[len(rows) :])
 
     totals, peaks, masses = map(unfold, partial_results)
-    # XLA would compute each row's weights in launches of their own, unless they are shaped like the
-    # output. An element whose total is NaN comes out NaN anyway.
     sinks = None if operands.sinks is None else operands.sinks[..., None]
-    spread_peaks = jnp.where(jnp.isnan(totals), totals, peaks[..., None])
-    spread_sinks = None if sinks is None else sinks[..., None]
-    weights, _ = _merge(spread_peaks, masses[..., None], spread_sinks)
-    out = _sum([total * weight for total, weight in zip(totals, weights, strict=True)])
-    out = jnp.where(_sum(list(masses))[..., None] == 0, 0, out)
-    _, lse = _merge(peaks, masses, sinks)
+    out, lse = join(totals, peaks, masses, sinks)
     out = out[..., : value.shape[-1]].astype(call.output_dtype)
     return (out if call.heads_first else out.swapaxes(-2, -3)), lse
 
@@ -200,11 +189,9 @@ def _describe(
         block = block._replace(span=block.find_span())
     else:
         block = _Folded(*place, Span.read(spans, *batch, index), Streams((), 1, tiles))
-    # The splits share the tiles in range, not the whole cache, so all have work at any position.
-    span, splits = block.span, outputs[0].shape[0]
-    share, _ = divide(span.stop - span.first + splits - 1, splits)
-    block = block._replace(span=span._replace(first=span.first + split * share))
-    steps = jnp.clip(span.stop - block.span.first, 0, share)
+    span = block.span
+    skipped, steps = own_steps(span.stop - span.first, split, outputs[0].shape[0])
+    block = block._replace(span=span._replace(first=span.first + skipped))
 
     def compute(engine: Mma) -> None:
         def zero_padding(values: Ref, step: Index) -> None:
@@ -230,17 +217,3 @@ def _describe(
         steps=steps,
         compute=compute,
     )
-
-
-def _merge(peaks: Array, masses: Array, sinks: Array | None) -> tuple[list[Array], Array]:
-    """Returns each split's weight, and the log-sum-exp. Unlike a reduction, all of it fuses."""
-    peak = functools.reduce(jnp.maximum, list(peaks))
-    origin = softmax.finite_origin(peak)
-    shares = [jnp.exp(own - origin) for own in peaks]
-    mass = _sum([own * share for own, share in zip(masses, shares, strict=True)])
-    factor, lse = softmax.normalizer(peak, mass, sinks)
-    return [share * factor for share in shares], lse
-
-
-def _sum(terms: Sequence[Array]) -> Array:
-    return functools.reduce(jnp.add, terms)

@@ -76,6 +76,17 @@ def spare_memory(
     return limits(capability).shared_memory - 2 * elements - _BOOKKEEPING_BYTES
 
 
+def paged_tiles(capability: Capability, *pools: tuple[int, int]) -> Tiles | None:
+    """Takes the head size and the bytes of a number, for the keys and then the values."""
+    # Tiles of 8 bits are widened into one more buffer for each head size.
+    kept = pools[0][0] + sum({size for size, itemsize in pools if itemsize == 1})
+    staged = sum(size * itemsize for size, itemsize in pools)
+    room = limits(capability).shared_memory - _BOOKKEEPING_BYTES
+    candidates = _mma_candidates("decode", MAX_HEAD_SIZE, adjusted=False)
+    fitting = (t for t in candidates if 2 * t.rows * kept + t.stages * t.columns * staged <= room)
+    return next(fitting, None)
+
+
 def _wgmma_candidates(kind: Pass, widest: int, adjusted: bool) -> list[Tiles]:
     # A consumer has 240 registers, and a float32 tile of 64 x n takes n / 2 of them. Wider steps
     # amortize the waits, so each pass takes the widest that leaves ptxas room.

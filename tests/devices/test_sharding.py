@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import jaxops
 from tests.support import assert_close, quick_jit
 
-BOTH, ROWS = P("a", None, "b"), P("a")
+BOTH, ROWS, HEADS = P("a", None, "b"), P("a"), P(None, None, "b")
 QKV = {"shapes": [(4, 40, 4, 8), (4, 40, 2, 8), (4, 40, 2, 8)], "specs": [BOTH] * 3}
 KEPT = {"shapes": [(4, 600, 6)], "specs": [BOTH]}
 
@@ -30,6 +30,19 @@ def decode(q, cache, new, position, **keywords):
         q, cache, cache, is_causal=True, query_offset=position, **keywords
     )
 
+
+def paged_step(packed, q, pool, new, scale, **keywords):
+    slots, table = np.array([3, -1, 17, 38]), np.array([[2, 0, 7], [1, 4, 0], [5, 6, 3], [9, 8, 0]])
+    pool = jaxops.write_pages(pool, new, slots)
+    keywords |= {"key_scale": scale, "query_starts": [0, 2, 2, 3, 4] if packed else None}
+    return jaxops.paged_attention(q, pool, pool, table, [12, 5, 9, 2], **keywords)
+
+
+def filtered(logits, **keywords):
+    return jnp.exp(jaxops.filter_logits(logits, top_k=200, top_p=0.8, **keywords))
+
+
+PAGED = {"shapes": [(10, 4, 2, 8), (4, 2, 8), (10, 4, 2)], "specs": [HEADS, P(None, "b"), HEADS]}
 
 # The function, its arguments' shapes and specs, and its results' spec.
 CALLS = {
@@ -67,6 +80,16 @@ CALLS = {
         }
         for name in ("sum", "max", "std", "vector_norm", "max_with_index", "logsumexp")
     },
+    **{
+        f"paged, {'packed' if len(shape) == 3 else 'plain'}": {
+            "function": functools.partial(paged_step, len(shape) == 3),
+            "shapes": [shape, *PAGED["shapes"]],
+            "specs": [spec, *PAGED["specs"]],
+            "result": spec,
+        }
+        for shape, spec in [((4, 1, 4, 8), HEADS), ((4, 4, 8), P(None, "b"))]
+    },
+    "filter_logits": {"function": filtered, "shapes": [(4, 300)], "specs": [ROWS], "result": ROWS},
     "linear": {
         "function": jaxops.linear,
         "shapes": [(4, 3, 10), (6, 10), (6,)],

@@ -13,7 +13,9 @@ from tests.kernels import compiling
 with jaxops.interpret_kernels():
     _GPU_OR_REASON = target_gpu()
 # The other modules test the interpreter or the compiler.
-_ON_DEVICE = {f"test_{x}.py" for x in ("attention", "normalization", "reductions", "softmax")}
+_ON_DEVICE = {
+    f"test_{x}.py" for x in ("attention", "normalization", "paged", "reductions", "softmax")
+}
 
 
 class _Unserved(pytest.File):

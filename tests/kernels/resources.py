@@ -41,11 +41,32 @@ def decoding(size, length=32768):
     return _decoding_step, query, cache, cache, jax.ShapeDtypeStruct((8,), jnp.int32)
 
 
+def _paged_step(query, pool, table, lengths, starts, scale):
+    scales = {} if scale is None else {"key_scale": scale, "value_scale": scale}
+    return jaxops.paged_attention(query, pool, pool, table, lengths, query_starts=starts, **scales)
+
+
+def paged(size, stored=jnp.bfloat16, tokens=None):
+    """Returns attention to a pool, for decoding or else for packed `tokens`, then its arguments."""
+    shaped = jax.ShapeDtypeStruct
+    return (
+        _paged_step,
+        shaped((*((32, 1) if tokens is None else [tokens]), 32, size), jnp.bfloat16),
+        shaped((8192, 16, 8, size), stored),
+        shaped((32, 512), jnp.int32),
+        shaped((32,), jnp.int32),
+        None if tokens is None else shaped((33,), jnp.int32),
+        None if stored == jnp.bfloat16 else shaped((8192, 16, 8), jnp.float32),
+    )
+
+
 def _attention_rows():
     for gpu in compiling.GPUS:
         for size in (64, 128, 256) if gpu in ("H100", "A100") else (128,):
             yield gpu, f"head size {size}", *training(size)
             yield gpu, f"head size {size}", *decoding(size)
+        yield gpu, "head size 128", *paged(128)
+        yield gpu, "the same, int8", *paged(128, jnp.int8)
 
 
 # By page: a function that yields (GPU, label, the function to compile, *its arguments).

@@ -38,6 +38,8 @@ class Operands(NamedTuple):
     sinks: Array | None  # [..., N]
     dropout_seeds: Array | None  # uint32 [..., N, 2]
     traced_scale: Array | None  # [..., 1]. It multiplies the static `scale`.
+    key_scale: Array | None = None  # The key's shape without its last axis, any axis 1
+    value_scale: Array | None = None
 
 
 # What a policy of `jax.checkpoint` calls the output and the log-sum-exp.
@@ -52,6 +54,7 @@ def _layout(query: Array, heads_first: bool) -> Layout:
         **dict.fromkeys(("query", "key", "value"), vectors),
         **dict.fromkeys(("key_start", "key_end", "traced_scale"), (*batch, None)),
         **dict.fromkeys(("bias", "mask"), (*per_head, None, None)),
+        **dict.fromkeys(("key_scale", "value_scale"), rows),
         "sinks": per_head,
         "dropout_seeds": (*per_head, None),
     }
@@ -105,8 +108,10 @@ def make_operands(arrays: Arrays, options: Options) -> Operands:
 
     query, key, value = (full_rank(x, 3) for x in arrays[:3])
     dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
-    sinks, scale = (
-        x if x is None else full_rank(x.astype(dtype), 1) for x in (arrays.sinks, arrays.scale)
+    factors = (arrays.sinks, arrays.scale, arrays.key_scale, arrays.value_scale)
+    sinks, *scales = (
+        x if x is None else full_rank(x.astype(dtype), rank)
+        for x, rank in zip(factors, (1, 1, 2, 2), strict=True)
     )
     seeds = None
     if arrays.dropout_key is not None:
@@ -114,7 +119,7 @@ def make_operands(arrays: Arrays, options: Options) -> Operands:
         seeds = full_rank(dropout.draw_seeds(arrays.dropout_key, heads), 2)
     query = jnp.broadcast_to(query, batch + query.shape[-3:])
     bias, mask = full_rank(arrays.bias, 3), full_rank(arrays.mask, 3)
-    return Operands(query, key, value, start, end, bias, mask, sinks, seeds, scale)
+    return Operands(query, key, value, start, end, bias, mask, sinks, seeds, *scales)
 
 
 def attend(

@@ -9,7 +9,7 @@ from jaxops.core.arguments import as_floating, static_flag
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.ops.attention.canonical import AttentionResult, attention
-from jaxops.ops.attention.validation import read_arguments, read_sizes
+from jaxops.ops.attention.validation import read_arguments, read_sizes, read_stored
 
 
 class AttentionOptions(TypedDict, total=False):
@@ -30,6 +30,8 @@ class AttentionOptions(TypedDict, total=False):
     dropout_rate: float
     dropout_key: Array | None
     heads_first: bool
+    key_scale: ArrayLike | None
+    value_scale: ArrayLike | None
 
 
 @overload
@@ -95,6 +97,8 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     heads_first: bool = False,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
 ) -> Array | AttentionResult:
     """Computes `softmax(logits) @ value` in memory linear in the lengths.
 
@@ -131,6 +135,9 @@ def dot_product_attention(
         dropout_rate: the share of probabilities to zero; the rest are rescaled.
         dropout_key: a PRNG key. It gives the same mask in every implementation.
         heads_first: swaps the time and head axes of the inputs, the output and the residual.
+        key_scale: broadcasts to the key's shape without its last axis. The true key is the stored
+            one, which may then be int8, times its scale. `quantize` gives both.
+        value_scale: the same for the values.
 
     Returns:
         The output `[..., T, N, Hv]` in the query's type. With `return_residual`, an
@@ -144,7 +151,9 @@ def dot_product_attention(
         >>> jaxops.dot_product_attention(query, key, value, is_causal=True, query_offset=2).item()
         30.0
     """
-    q, k, v = as_floating(query, "query"), as_floating(key, "key"), as_floating(value, "value")
+    q = as_floating(query, "query")
+    k = read_stored(key, "key", key_scale, "key_scale")
+    v = read_stored(value, "value", value_scale, "value_scale")
     arrays, options = read_arguments(
         q,
         k,
@@ -166,6 +175,8 @@ def dot_product_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         heads_first=heads_first,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
     residual = static_flag(return_residual, "return_residual")
     return attention(arrays, options=options, residual=residual, implementation=implementation)

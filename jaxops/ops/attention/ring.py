@@ -27,9 +27,12 @@ from jaxops.ops.attention.canonical import (
 from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.key_range import Limits
 from jaxops.ops.attention.validation import Arrays, Options, read_arguments, read_sizes
+from jaxops.reference.merge import merge
 
 # An output, at least float32, and its log-sum-exp, over some of the keys.
 _Partial = tuple[Array, Array]
+# The options of a quantized cache, which would have to go round with the keys.
+_UNTRAVELLED = {"key_scale", "value_scale"}
 
 
 @overload
@@ -97,8 +100,8 @@ def ring_attention(
         >>> attend(jnp.ones((8, 2, 4))).shape
         (8, 2, 4)
     """
-    known = inspect.signature(dot_product_attention).parameters
-    if unknown := sorted(set(options) - set(known)):
+    known = inspect.signature(dot_product_attention).parameters.keys() - _UNTRAVELLED
+    if unknown := sorted(set(options) - known):
         raise TypeError(f"ring_attention has no option {unknown[0]!r}; see dot_product_attention")
     implementation = options.pop("implementation", None)
     residual = static_flag(options.pop("return_residual", False), "return_residual")
@@ -240,8 +243,4 @@ def _share(lse: Array, total: Array) -> Array:
 
 
 def _merge(a: _Partial, b: _Partial) -> _Partial:
-    top = lax.stop_gradient(jnp.maximum(a[1], b[1]))
-    share_a, share_b = _share(a[1], top), _share(b[1], top)
-    total = jnp.where(top == -jnp.inf, 1, share_a + share_b)
-    out = a[0] * (share_a / total)[..., None] + b[0] * (share_b / total)[..., None]
-    return out, top + jnp.log(total)
+    return merge(*map(jnp.stack, zip(a, b, strict=True)))

@@ -25,6 +25,8 @@ class Arrays(NamedTuple):
     sinks: Array | None
     scale: Array | None  # A scale that was given as an array.
     dropout_key: Array | None
+    key_scale: Array | None
+    value_scale: Array | None
 
 
 class Options(NamedTuple):
@@ -38,6 +40,19 @@ class Options(NamedTuple):
     window: Window
     offset: int | None  # The queries' offset, where it is known without reading an array.
     shared_dropout: bool = False  # One dropout mask for all sequences and heads, as in Flax.
+
+
+def read_stored(x: Any, name: str, scale: Any, scale_name: str) -> Array:
+    """Reads keys or values, which with a scale may be int8."""
+    x = arguments.as_array(x, name)
+    if x.dtype == jnp.int8 and scale is None:
+        raise TypeError(f"{name} is int8, which needs {scale_name}; pass the scale from quantize")
+    return x if x.dtype == jnp.int8 else arguments.as_floating(x, name)
+
+
+def read_vector_scale(scale: Any, name: str, shape: tuple[int, ...], form: str) -> Array | None:
+    """Reads what multiplies each stored key or value."""
+    return None if scale is None else _fit(arguments.as_real(scale, name), shape, name, form)
 
 
 def read_sizes(query: Array, key: Array, value: Array, heads_first: bool) -> Sizes:
@@ -104,10 +119,12 @@ def read_arguments(
     dropout_rate: Any = 0.0,
     dropout_key: Any = None,
     heads_first: bool = False,
+    key_scale: Any = None,
+    value_scale: Any = None,
 ) -> tuple[Arrays, Options]:
     """Checks every option of `dot_product_attention` against `sizes`."""
     heads_first = arguments.static_flag(heads_first, "heads_first")
-    window = _read_window(local_window_size, is_causal)
+    window = read_window(local_window_size, is_causal)
     offset = _static_offset(query_offset, window, sizes)
     limits = Limits(
         *_window_edges(query_offset, window, sizes),
@@ -119,8 +136,9 @@ def read_arguments(
         _read_per_query(key_end, "key_end", sizes),
         _read_segment_ids(segment_ids, sizes),
     )
-    static_scale, traced_scale = _read_scale(scale, query.shape[-1])
+    static_scale, traced_scale = read_scale(scale, query.shape[-1])
     rate, dropout_key = _read_dropout(dropout_rate, dropout_key)
+    vectors, form = (*sizes.batch, *key.shape[-3:-1]), "the key's shape without its last axis"
     arrays = Arrays(
         query,
         key,
@@ -128,15 +146,18 @@ def read_arguments(
         limits,
         read_bias(bias, sizes),
         read_mask(mask, sizes),
-        _read_sinks(sinks, sizes),
+        read_sinks(sinks, sizes.heads),
         traced_scale,
         dropout_key,
+        read_vector_scale(key_scale, "key_scale", vectors, form),
+        read_vector_scale(value_scale, "value_scale", vectors, form),
     )
-    cap = _read_soft_cap(logits_soft_cap, query.dtype, key.dtype, value.dtype)
+    cap = read_soft_cap(logits_soft_cap, query.dtype, key.dtype, value.dtype)
     return arrays, Options(sizes, static_scale, cap, rate, heads_first, window, offset)
 
 
-def _read_window(size: Any, is_causal: bool) -> Window:
+def read_window(size: Any, is_causal: bool) -> Window:
+    """Reads how far a query sees on each side."""
     sides = tuple(size) if isinstance(size, Sequence) or np.ndim(size) else (size, size)
     read = [n if n is None else arguments.static_int(n, "local_window_size") for n in sides]
     if len(read) != 2 or any(n is not None and n < 0 for n in read):
@@ -250,19 +271,21 @@ def read_mask(mask: Any, sizes: Sizes) -> Array | None:
     return _fit(mask, _logits_shape(sizes), "mask", "[..., N, T, S]")
 
 
-def _read_sinks(sinks: Any, sizes: Sizes) -> Array | None:
+def read_sinks(sinks: Any, heads: int) -> Array | None:
+    """Reads each head's extra logit."""
     if sinks is None:
         return None
     sinks = arguments.as_real(sinks, "sinks")
-    if sinks.shape != (sizes.heads,):
+    if sinks.shape != (heads,):
         raise ValueError(
-            f"sinks must have shape [N] = ({sizes.heads},), got {sinks.shape}; "
+            f"sinks must have shape [N] = ({heads},), got {sinks.shape}; "
             "give one logit for each query head"
         )
     return sinks
 
 
-def _read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
+def read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
+    """Returns the static factor of the logits' scale, and perhaps a traced one."""
     if scale is None:
         if not jax.export.is_symbolic_dim(head_size):
             return 1 / math.sqrt(max(head_size, 1)), None
@@ -276,7 +299,8 @@ def _read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
     return 1.0, arguments.as_real(scale, "scale")
 
 
-def _read_soft_cap(cap: Any, *dtypes: Any) -> float | None:
+def read_soft_cap(cap: Any, *dtypes: Any) -> float | None:
+    """Reads the cap on logits that are computed from arrays of these types."""
     if cap is None:
         return None
     cap = arguments.static_float(cap, "logits_soft_cap")

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.xla.attention import fused, online, plan
+from jaxops.xla.attention import fused, online, plan, quantized
 from jaxops.xla.attention.gradients import gradients, sink_gradient
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import zero_gradients
@@ -26,14 +26,15 @@ def refusal(problem: Problem) -> str | None:
 
 def forward(problem: Problem) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp, which may be zeros if nothing reads it."""
+    problem = quantized.with_true_values(problem)
     if problem.is_tuned and (tiles := plan.fused_forward_plan(problem)) is not None:
         return fused.forward(problem, tiles), jnp.zeros(problem.query.shape[:-1], problem.dtype)
     return online.forward(problem, plan.online_plan(problem))
 
 
-def backward(problem: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[str, Array]:
+def backward(stored: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the gradient of each wanted operand."""
-    d_out, d_lse = cotangents
+    problem, (d_out, d_lse) = quantized.with_true_values(stored), cotangents
     d_out = jnp.zeros_like(outputs[0]) if d_out is None else d_out
     cotangents = (d_out.astype(problem.query.dtype), d_lse)
     zeros = zero_gradients(problem)
@@ -41,12 +42,13 @@ def backward(problem: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[
         sums = fused.gradients(problem, plan.fused_backward_plan(problem), cotangents, zeros)
     else:
         sums = gradients(problem, plan.online_plan(problem), outputs, cotangents, zeros)
-    results = sums._asdict()
+    results = quantized.stored_gradients(stored, sums._asdict())
     if "sinks" in problem.wanted:
         results["sinks"] = sink_gradient(problem, outputs, cotangents)
-    return {name: results[name].astype(getattr(problem, name).dtype) for name in problem.wanted}
+    return {name: results[name].astype(getattr(stored, name).dtype) for name in stored.wanted}
 
 
 def twin(problem: Problem) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp in a form that JAX can differentiate."""
+    problem = quantized.with_true_values(problem)
     return online.forward(problem, plan.wide_plan(problem, plan.TWIN_LOGITS), differentiable=True)

@@ -8,7 +8,8 @@ from jax import Array, lax
 from jaxops.core import dropout
 from jaxops.xla import tuning
 from jaxops.xla.attention.plan import is_decoding
-from jaxops.xla.attention.tile import Index, Scale, Tile
+from jaxops.xla.attention.tile import Scale, Tile
+from jaxops.xla.attention.views import Index
 
 
 class Chunk(NamedTuple):

@@ -20,7 +20,8 @@ from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.runs import over_plans
 from jaxops.xla.attention.sums import Gradients, Softmax, add_chunk, begin_tile, end_tile
-from jaxops.xla.attention.tile import Index, Scale, Tile
+from jaxops.xla.attention.tile import Scale, Tile
+from jaxops.xla.attention.views import Index
 
 # A log-sum-exp beyond this is rounded by more than 2**-16 in float32. With a bias of -1e9 on a
 # whole row, it has lost the logarithm of the sum altogether.

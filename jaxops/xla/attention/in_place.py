@@ -25,11 +25,11 @@ def suits(query: Array) -> bool:
 def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
     """`[L, t, h]` by the chunk's keys gives `[L, t, s]`."""
     dtype, width = tile.problem.dtype, _columns(query.shape[-1])
-    rows = _in_cache_order(tile, query[:, None].astype(dtype))
+    rows, uses = _in_cache_order(tile, query[:, None].astype(dtype)), query.shape[-2]
 
     def term(first: int) -> Array:
-        keys = tile.keys_as_stored(tile.problem.key, chunk.times, (first, width))
-        return keys.astype(dtype)[..., None, :] * rows[..., first : first + width]
+        keys = tile.keys_as_stored(tile.problem.key, chunk.times, (first, width), uses=uses)
+        return keys.astype(dtype) * rows[..., first : first + width]
 
     sums = _add_up([term(first) for first in range(0, query.shape[-1], width)]).sum(-1)
     sums = tile.merge_strands(tile.head_major(lax.optimization_barrier(sums)))
@@ -47,8 +47,10 @@ def sum_over_keys(tile: Tile, weights: Array, chunk: Chunk) -> Array:
         def part(x: Array) -> Array:
             return lax.slice_in_dim(x, first, first + step, axis=axis)
 
-        values = tile.keys_as_stored(problem.value, (start + first, step)).astype(problem.dtype)
-        return only(seen if seen is None else part(seen), values[..., None, :]) * part(weights)
+        values = tile.keys_as_stored(problem.value, (start + first, step), uses=weights.shape[-2])
+        return only(seen if seen is None else part(seen), values.astype(problem.dtype)) * part(
+            weights
+        )
 
     sums = _add_up([term(first) for first in range(0, length, step)]).sum(axis)
     return sums.reshape(-1, *sums.shape[-2:])

@@ -27,7 +27,8 @@ from jaxops.xla.attention.chunk import (
 from jaxops.xla.attention.plan import Plan, is_decoding
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.runs import over_plans
-from jaxops.xla.attention.tile import Index, Scale, Tile, count_tiles
+from jaxops.xla.attention.tile import Scale, Tile, count_tiles
+from jaxops.xla.attention.views import Index
 
 Carry = TypeVar("Carry")
 # Over some keys: the largest logit, the sum of exp(logit - largest), and the values so weighted.

@@ -14,6 +14,7 @@ class Problem:
     """The operands, the static options, and what dispatch adds to them.
 
     Attributes:
+        key, value, mask: may each be a `views.View`.
         unrounded: whether the output keeps the type of the sums.
         needs_residual: whether the caller reads the log-sum-exp.
         saving: whether a backward pass may follow.
@@ -44,6 +45,8 @@ class Problem:
     sinks: Array | None = None
     dropout_seeds: Array | None = None
     traced_scale: Array | None = None
+    key_scale: Array | None = None
+    value_scale: Array | None = None
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     band: tuple[int, int] | None = None

@@ -10,7 +10,6 @@ reshape inside a fusion slows it by up to a sixth.
 """
 
 import math
-from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -19,12 +18,10 @@ from jax import Array, lax
 
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
+from jaxops.xla.attention.views import Index, Region, cut, fitted
 
-Index: TypeAlias = Array | int
 # A number, or one for each matrix.
 Scale: TypeAlias = Array | float
-# A start and a size on each of an array's leading axes.
-Region: TypeAlias = Sequence[tuple[Index, int]]
 
 
 def count_tiles(problem: Problem, plan: Plan) -> int:
@@ -60,7 +57,7 @@ class Tile:
         self.times = (first, plan.queries)
 
         self.start, self.end = (
-            _cut(x, [*self._batch, self.times])[..., None, None, :, None]
+            cut(x, [*self._batch, self.times])[..., None, None, :, None]
             for x in (problem.key_start, problem.key_end)
         )
         self.overlaps = once and problem.num_queries % plan.queries != 0
@@ -84,26 +81,26 @@ class Tile:
 
     def queries(self, x: Array) -> Array:
         """Cuts matrices from an array that is shaped like the query."""
-        cut = self.head_major(_cut(x, self._region(self._heads, self.times)))
-        return self.as_matrices(self._grouped(cut))
+        piece = self.head_major(cut(x, self._region(self._heads, self.times)))
+        return self.as_matrices(self._grouped(piece))
 
     def keys(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the key."""
         return self.head_major(self.keys_as_stored(x, times))
 
     def keys_as_stored(
-        self, x: Array, times: tuple[Index, int], *columns: tuple[int, int]
+        self, x: Array, times: tuple[Index, int], *columns: tuple[int, int], uses: int | None = None
     ) -> Array:
         """Does the same in the array's own order of axes, perhaps for some columns only."""
-        return _cut(x, [*self._region(self._key_heads, times), *columns])
+        return cut(x, [*self._region(self._key_heads, times), *columns], uses)
 
     def pairs(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the bias."""
-        return self._grouped(_cut(x, [*self._batch, self._heads, self.times, times]))
+        return self._grouped(cut(x, [*self._batch, self._heads, self.times, times]))
 
     def heads(self, x: Array) -> Array:
         """Cuts from `[..., N, 1, x]`."""
-        return self._grouped(_cut(x, [*self._batch, self._heads]))
+        return self._grouped(cut(x, [*self._batch, self._heads]))
 
     def head_major(self, x: Array) -> Array:
         """Goes between the caller's order of time and heads, and heads first."""
@@ -164,23 +161,12 @@ class Tile:
         return matrices.reshape(*self.plan.block[:-1], -1, self.plan.queries, matrices.shape[-1])
 
 
-def _fitted(x: Array, region: Region) -> tuple[list[Array], list[int]]:
-    """Returns the starts and sizes of `region` in `x`, whose axes of size 1 are broadcast."""
-    region = [*region, *((0, n) for n in x.shape[len(region) :])]
-    fitted = [
-        (0, n) if n <= size else (i, size) for (i, size), n in zip(region, x.shape, strict=True)
-    ]
-    return [jnp.asarray(i, jnp.int32) for i, _ in fitted], [size for _, size in fitted]
-
-
-def _cut(x: Array, region: Region) -> Array:
-    return lax.dynamic_slice(x, *_fitted(x, region), allow_negative_indices=False)
-
-
 def _paste(x: Array, region: Region, update: Array) -> Array:
-    return lax.dynamic_update_slice(x, update, _fitted(x, region)[0], allow_negative_indices=False)
+    return lax.dynamic_update_slice(
+        x, update, fitted(x.shape, region)[0], allow_negative_indices=False
+    )
 
 
 def _add(x: Array, region: Region, update: Array) -> Array:
     broadcast = tuple(i for i, n in enumerate(x.shape) if n < update.shape[i])
-    return _paste(x, region, _cut(x, region) + update.sum(broadcast, keepdims=True))
+    return _paste(x, region, cut(x, region) + update.sum(broadcast, keepdims=True))

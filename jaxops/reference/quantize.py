@@ -1,0 +1,22 @@
+"""Scales each slice to fill the range of an 8-bit type."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.casts import saturate
+
+
+def quantize(x: Array, dtype: Any, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Returns the values, and the scale without the axes."""
+    integer, single = dtype == jnp.int8, jnp.finfo(jnp.float32)
+    largest = float((jnp.iinfo if integer else jnp.finfo)(dtype).max)
+    x = x.astype(accumulation_dtype(x.dtype))
+    peak = jnp.where(jnp.isfinite(x), abs(x), 0).max(axes, keepdims=True, initial=0)
+    # XLA would multiply by a constant's reciprocal, which rounds twice.
+    scale = peak / lax.optimization_barrier(jnp.asarray(largest, x.dtype))
+    scale = jnp.where(peak == 0, 1, scale.clip(single.tiny, single.max)).astype(jnp.float32)
+    values = jnp.round((x / scale).clip(-largest, largest)) if integer else x / scale
+    return saturate(values, dtype), scale.squeeze(axes)

@@ -1,0 +1,135 @@
+"""Finds the least logit that `top_k` and `top_p` keep, with no sort.
+
+Both ask for the highest cutoff that drops at most some total: of ones, or of probabilities. A
+shortlist of the largest logits settles most rows. The rest are found by bisection on its bits.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.core.moments import masked
+from jaxops.xla import tuning
+from jaxops.xla.reductions import folding
+
+
+class Call(NamedTuple):
+    """The reference's operands, and their target."""
+
+    logits: Array
+    weights: Array
+    on_cpu: bool
+    partitioned: bool
+    top_k: Array | None = None
+    top_p: Array | None = None
+
+
+def refusal(call: Call) -> str | None:
+    """Returns why the formula should run instead, or None."""
+    if call.top_k is None and call.top_p is None:
+        return "without top_k or top_p there is nothing to search for"
+    if call.logits.size == 0 or call.logits.shape[-1] <= 2 * tuning.SHORTLIST:
+        return "so few logits are as soon sorted"
+    if call.logits.shape[-1] > 2 ** jnp.finfo(call.logits.dtype).nmant:
+        return "so many logits cannot be counted in their own type"
+    return None
+
+
+def forward(call: Call) -> tuple[Array]:
+    """Returns the cutoff, `[..., 1]`."""
+    x, tuned = call.logits, call.on_cpu and not call.partitioned
+    shortlist = _shortlist(x) if tuned else None
+    least = jnp.full((*x.shape[:-1], 1), -jnp.inf, x.dtype)
+    if (k := call.top_k) is not None:
+        allowed = jnp.where(k > 0, x.shape[-1] - k, -1).astype(x.dtype)
+        least = _highest_cutoff(x, None, allowed, shortlist)
+    if (p := call.top_p) is not None:
+        weights = call.weights if k is None else jnp.where(x < least, 0, call.weights)
+        weights = lax.optimization_barrier(weights)
+        allowed = jnp.where(p < 1, (1 - p) * weights.sum(-1, keepdims=True), -1)
+        least = jnp.maximum(least, _highest_cutoff(x, weights, allowed, shortlist))
+    return (least,)
+
+
+def _shortlist(x: Array) -> tuple[Array, Array]:
+    """Returns the largest logits in falling order, and their positions."""
+
+    def largest(x: Array) -> tuple[Array, Array]:
+        # XLA has a fast top-k for a float32 matrix, but sorts if anything is merged into it.
+        matrix = lax.optimization_barrier(lax.collapse(x[None], 0, -1))
+        best, at = lax.optimization_barrier(lax.top_k(matrix, tuning.SHORTLIST))
+        return best.reshape(*x.shape[:-1], -1), at.reshape(*x.shape[:-1], -1)
+
+    size, parts = x.shape[-1], tuning.ALIASED_PARTS
+    length = -(-size // parts)
+    if length < parts * tuning.SHORTLIST:
+        return largest(x)
+    # They lie in the columns with the largest maxima. The last part steps back to fit.
+    starts = np.minimum(np.arange(parts, dtype=np.int32) * length, size - length)
+    skipped = np.arange(parts, dtype=np.int32) * length - starts
+    rows = [
+        masked(x[..., i : i + length], jnp.arange(length) >= n if n else None, -jnp.inf)
+        for i, n in zip(starts, skipped, strict=True)
+    ]
+    columns = largest(folding.pairwise(jnp.maximum, rows))[1][..., None, :]
+    at, fresh = columns + starts[:, None], lax.collapse(columns >= skipped[:, None], -2)
+    at = lax.collapse(at, -2)
+    best, among = largest(jnp.where(fresh, jnp.take_along_axis(x, at, -1), -jnp.inf))
+    return best, jnp.take_along_axis(at, among, -1)
+
+
+def _highest_cutoff(
+    x: Array, weights: Array | None, allowed: Array, shortlist: tuple[Array, Array] | None
+) -> Array:
+    """Returns the highest logit below which the weights sum to at most `allowed`, else -inf."""
+
+    def total(below: Array, inclusive: bool = False) -> Array:
+        def term(part: folding.Part) -> Array:
+            chosen = (jnp.less_equal if inclusive else jnp.less)(part.take(x), part.take(below))
+            own = jnp.ones((), x.dtype) if weights is None else part.take(weights)
+            return masked(jnp.where(chosen, own, 0), part.fresh)
+
+        if shortlist is None:
+            return jnp.where(x < below, 1 if weights is None else weights, 0).sum(-1, keepdims=True)
+        terms = [term(part) for part in folding.cut(x, x.ndim - 1, stored=True)]
+        return folding.finish(folding.pairwise(jnp.add, terms), x.ndim).sum(-1, keepdims=True)
+
+    low = jnp.full((*x.shape[:-1], 1), -jnp.inf, x.dtype)
+    if shortlist is None:
+        high = x.max(-1, keepdims=True)
+    else:
+        best, at = shortlist
+        last = best[..., -1:]
+        own = jnp.ones_like(best) if weights is None else jnp.take_along_axis(weights, at, -1)
+        between = (last < best)[..., None, :] & (best[..., None, :] < best[..., None])
+        tails = total(last, inclusive=True) + jnp.where(between, own[..., None, :], 0).sum(-1)
+        low = jnp.where((last < best) & (tails <= allowed), best, low).max(-1, keepdims=True)
+        high = jnp.maximum(low, last)
+
+    def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        fits = total(_from_rank(middle, x.dtype)) <= allowed
+        return jnp.where(fits, middle, low), jnp.where(fits, high, jnp.maximum(middle - 1, low))
+
+    bounds = _rank(low), _rank(jnp.where(allowed >= 0, high, low))
+    if shortlist is None:  # A loop of unknown length would wait for the host at each step.
+        bounds = lax.fori_loop(0, 8 * x.itemsize, lambda _, bounds: narrow(bounds), bounds)
+    else:
+        bounds = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), narrow, bounds)
+    return _from_rank(bounds[0], x.dtype)
+
+
+def _rank(x: Array) -> Array:
+    """Maps floating-point numbers to consecutive integers in the same order."""
+    return _mirrored(lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.itemsize}")))
+
+
+def _from_rank(rank: Array, dtype: jnp.dtype) -> Array:
+    return lax.bitcast_convert_type(_mirrored(rank), dtype)
+
+
+def _mirrored(bits: Array) -> Array:
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
