@@ -8,13 +8,16 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate test test-kernels test-gpu test-models lint docs bench
+.PHONY: demo generate serve test test-kernels test-gpu test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
 
 generate: $(VENV)/has-examples
 	$(RUN) examples/generate.py $(ARGS)
+
+serve: $(VENV)/has-examples
+	$(RUN) examples/serve.py $(ARGS)
 
 # Optimizing the machine code takes longer than these tests run. XLA's own passes still apply.
 test: export XLA_FLAGS ?= --xla_backend_optimization_level=0
@@ -32,7 +35,7 @@ test-gpu: $(VENV)-$(CUDA)/ready
 	$(<D)/bin/python -m pytest -v tests/kernels --on-device $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
-	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py
+	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py tests/serving/test_example.py
 
 lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
 	$(RUN) -m ruff check

@@ -12,7 +12,16 @@ from benchmarks.harness import OURS, Case, measure, pin_xla_threads, torch_proce
 
 # Each is a module of this package with `cases()`, and perhaps `notes()` for what is not a time.
 # One that times a whole program has `report(rounds)` instead.
-SUITES = ("generation", "linear", "attention", "reductions", "sequences")
+SUITES = (
+    "generation",
+    "serving",
+    "linear",
+    "attention",
+    "paging",
+    "sampling",
+    "reductions",
+    "sequences",
+)
 
 
 def table(rows: Sequence[tuple[Case, Mapping[str, float]]]) -> str:
