@@ -7,6 +7,7 @@ nav:
   - index.md
   - attention.md
   - models.md
+  - serving.md
   - reductions.md
   - sequences.md
   - porting.md

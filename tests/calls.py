@@ -47,8 +47,8 @@ CALLS = {
         [[2, 1, 2, 4], *[[4, 2, 1, 4]] * 2, TABLE, LENGTHS],
         {"key_scale": [4, 2, 1]},
     ),
-    "merge_attention": ([lambda: (np.ones((2, 3), np.float32), np.zeros(2, np.float32))] * 2, {}),
-    "quantize": ([[2, 3], "float8_e4m3fn"], {}),
+    "merge_attention": ([jaxops.AttentionResult([2, 3], [2])] * 2, {}),
+    "quantize": ([[2, 3], "int8"], {}),
     "filter_logits": ([[2, 3]], {"temperature": 0.5, "top_k": 3, "top_p": 1.0, "min_p": 0.0}),
     "sample": ([lambda: jax.random.key(0), [2, 3]], {"top_p": 0.9}),
     "rope": ([[2, 1, 4], LENGTHS], {}),
@@ -79,6 +79,8 @@ def draw_call(name, rng, dtype="float32"):
     def build(argument):
         if isinstance(argument, list):
             return rng.standard_normal(argument).astype(dtype)
+        if isinstance(argument, jaxops.AttentionResult):
+            return jaxops.AttentionResult(*map(build, argument))
         return argument() if isinstance(argument, types.FunctionType) else argument
 
     args, kwargs = CALLS[name]

@@ -278,6 +278,7 @@ def test_every_op_with_several_forms_goes_through_dispatch(name, rng):
     def call(implementation):
         return lambda: op(*args, **kwargs, implementation=implementation)
 
-    assert chosen(call("reference")) == ["reference"]
+    calls = {"filter_logits": 2, "sample": 3}.get(name, 1)  # They use the reductions too.
+    assert chosen(call("reference")) == ["reference"] * calls
     with pytest.raises(ValueError, match="implementation='pallas' cannot take"):
         call("pallas")()

@@ -21,7 +21,8 @@ def test_an_error_names_the_argument(name, rng):
 
     def call(argument, value):
         bound = signature.bind(*args, **kwargs)
-        bound.arguments[argument] = value
+        several = signature.parameters[argument].kind is inspect.Parameter.VAR_POSITIONAL
+        bound.arguments[argument] = (value,) if several else value
         return op(*bound.args, **bound.kwargs)
 
     for argument in signature.parameters.keys() - {"options"}:
@@ -62,10 +63,13 @@ def stopping_at_any_nan():
 
 def with_gradient(op, args, kwargs):
     """Returns the results and the gradient of the first array, from one primitive at a time."""
+    args, structure = jax.tree.flatten(args)
     i = next(i for i, x in enumerate(args) if isinstance(x, np.ndarray))
 
     def first_float(x):
-        results = jax.tree.leaves(op(*args[:i], x, *args[i + 1 :], **kwargs))
+        results = jax.tree.leaves(
+            op(*structure.unflatten([*args[:i], x, *args[i + 1 :]]), **kwargs)
+        )
         return next((y for y in results if y.dtype == x.dtype), x)
 
     with stopping_at_any_nan():
@@ -73,7 +77,6 @@ def with_gradient(op, args, kwargs):
         return y, pull(jnp.ones_like(y))[0]
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_clean_input_makes_no_nan_on_the_way(name, rng):

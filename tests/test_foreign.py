@@ -54,7 +54,10 @@ def test_every_op_returns_the_callers_type_and_width(rng, xp, name, dtype):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert type(ours) is type(xp.zeros(1))
-        assert theirs.dtype == dtype or theirs.dtype.kind == "i"
+        # A quantization's scale is float32 for every input.
+        assert (
+            theirs.dtype == ("float32" if name == "quantize" else dtype) or theirs.dtype.kind == "i"
+        )
         np.testing.assert_array_equal(to_numpy(ours), theirs, strict=True)
 
 

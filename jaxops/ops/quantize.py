@@ -63,7 +63,7 @@ def quantize(
 def _read_dtype(given: Any) -> Any:
     problem = f"dtype must be int8 or a signed float8 type, got {given!r}; pass jnp.float8_e4m3fn"
     try:
-        dtype = jnp.dtype(given)
+        dtype = jnp.dtype(object if isinstance(given, Array) else given)
     except (TypeError, ValueError):
         raise TypeError(problem) from None
     if dtype != jnp.int8 and not (is_float8(dtype) and float(jnp.finfo(dtype).min) < 0):
