@@ -124,8 +124,10 @@ def describe(position: Sequence[Index], refs: Operands, *outputs: Ref, geometry:
 
     def rows() -> tuple[Array, Array]:
         """Returns each row's token, and its number in the query, or -1 past the run's end."""
+        # Read again, or the results would hold registers all through the loop.
+        first_row, stop_row = refs.runs[run, 1], refs.runs[run, 2]
         row = registers.positions(tiles.rows) + first_row
-        token, member = divide(jnp.minimum(row, last_row), group)
+        token, member = divide(jnp.minimum(row, jnp.maximum(stop_row - 1, 0)), group)
         number = (token * geometry.key_heads + head) * group + member
         return token, jnp.where(row < stop_row, number, -1)
 

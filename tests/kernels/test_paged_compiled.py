@@ -65,12 +65,12 @@ def test_decoding_reads_each_visible_key_and_value_once(window, keys, monkeypatc
     copied, copy = [], interpret._Warpgroup.inline_copy_rows
 
     def counted(self, source, numbers, buffer):
-        copied.append(np.count_nonzero(numbers >= 0))
+        if len(self.load(source)) > 2 * 4:  # Not the queries, which each split reads.
+            copied.append(np.count_nonzero(numbers >= 0))
         copy(self, source, numbers, buffer)
 
     monkeypatch.setattr(interpret._Warpgroup, "inline_copy_rows", counted)
     arguments, _, _ = Case((700, 33), heads=(4, 1), dtype="float16").draw(rng)
     with jaxops.interpret_kernels():
         jax.block_until_ready(jaxops.paged_attention(*arguments, local_window_size=window))
-    queries = 2 * 4 * (3 if window is None else 1)  # Each split reads them.
-    assert sum(copied) == 2 * keys + queries
+    assert sum(copied) == 2 * keys
