@@ -68,7 +68,11 @@ def _layer(
 def _choose(network: Network, w: Weights, x: Array, batch: _Batch) -> Array:
     logits = network.logits(w, x[0, batch.starts[1:] - 1])
     keys = jax.vmap(lambda pair: jax.random.fold_in(jax.random.key(pair[0]), pair[1]))(batch.seeds)
-    return jaxops.sample(keys, logits, **batch.sampling)
+    return jax.lax.cond(
+        batch.sampling["temperature"].any(),
+        lambda: jaxops.sample(keys, logits, **batch.sampling),
+        lambda: jaxops.argmax(logits, axis=-1),  # The same tokens, with no noise to draw.
+    )
 
 
 class Server:

@@ -171,4 +171,7 @@ def _attend(call: Call, query: Array, table: Array, start: Array, end: Array) ->
         traced_scale=None if call.traced_scale is None else call.traced_scale[None],
         soft_cap=call.soft_cap,
     )
-    return online.forward(problem, plan.online_plan(problem))
+    tiles = plan.online_plan(problem)
+    if tiles.on_cpu and plan.is_decoding(problem.group * tiles.queries, tiles.keys):
+        tiles = tiles._replace(keys=min(tiles.keys, tuning.PAGED_DECODING_CHUNK))
+    return online.forward(problem, tiles)

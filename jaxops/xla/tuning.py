@@ -68,6 +68,8 @@ SMALL_DECODING_STEP, LONG_DECODING_CHUNK = 2**19, 1024
 # A packed batch's tiles of queries, each with the most queries of a sequence that it serves: for
 # decoding, for a few guessed tokens, and for a prompt. Each is one more loop to compile.
 PAGED_TILES = ((1, 1), (16, 48), (128, math.inf))
+# A server's sequences are often shorter than the usual chunk, and each takes its own steps.
+PAGED_DECODING_CHUNK = 128
 
 # Caches and sampling.
 
