@@ -19,6 +19,7 @@ SUITES = (
     "attention",
     "paging",
     "sampling",
+    "losses",
     "reductions",
     "sequences",
 )

@@ -6,8 +6,10 @@ from jaxops.core.explain import Choice, Explanation, explain
 from jaxops.core.preference import use_implementation
 from jaxops.enums import to_kernel_type
 from jaxops.lookup import get_kernel, list_kernels
+from jaxops.ops.attention.block_mask import BlockMask, create_block_mask
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.ops.attention.dot_product import dot_product_attention
+from jaxops.ops.attention.flex import flex_attention
 from jaxops.ops.attention.merge import merge_attention
 from jaxops.ops.attention.multi_head import multi_head_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
@@ -15,6 +17,7 @@ from jaxops.ops.attention.ring import ring_attention
 from jaxops.ops.cache import update_cache, write_pages
 from jaxops.ops.crf import CRFDecodeResult, crf_decode, crf_log_likelihood, crf_marginals
 from jaxops.ops.linear import linear
+from jaxops.ops.losses import cross_entropy, linear_cross_entropy
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
 from jaxops.ops.paged_attention import paged_attention
 from jaxops.ops.quantize import Quantized, quantize
@@ -42,6 +45,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AttentionResult",
+    "BlockMask",
     "CRFDecodeResult",
     "Choice",
     "Explanation",
@@ -57,20 +61,24 @@ __all__ = [
     "argmax",
     "argmin",
     "array_api",
+    "create_block_mask",
     "crf_decode",
     "crf_log_likelihood",
     "crf_marginals",
+    "cross_entropy",
     "div_sqrt_dim",
     "dot_product_attention",
     "enums",
     "explain",
     "filter_logits",
     "flax",
+    "flex_attention",
     "get_kernel",
     "gru",
     "interpret_kernels",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "list_kernels",
     "log_softmax",
     "logsumexp",

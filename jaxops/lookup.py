@@ -13,6 +13,7 @@ from jaxops.ops import (
     cache,
     crf,
     linear,
+    losses,
     normalization,
     paged_attention,
     quantize,
@@ -20,7 +21,7 @@ from jaxops.ops import (
     sampling,
     softmax,
 )
-from jaxops.ops.attention import dot_product, merge, multi_head, ring
+from jaxops.ops.attention import dot_product, flex, merge, multi_head, ring
 from jaxops.ops.recurrent import layers
 from jaxops.ops.reductions import extremes, reduce_tensor, statistics
 from jaxops.ports import kaldi, mxnet, paddle
@@ -38,9 +39,12 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     extremes.max_with_index,
     extremes.min,
     extremes.min_with_index,
+    flex.flex_attention,
     layers.gru,
     layers.lstm,
     linear.linear,
+    losses.cross_entropy,
+    losses.linear_cross_entropy,
     merge.merge_attention,
     multi_head.multi_head_attention,
     normalization.layer_norm,

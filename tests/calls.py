@@ -37,9 +37,18 @@ CALLS = {
     **dict.fromkeys(["layer_norm", "layernorm"], ([[2, 3], [3], [3]], {})),
     **{name: ([[4], *patterns], {}) for name, patterns in PATTERNS.items()},
     "linear": ([[2, 3], [4, 3], [4]], {}),
+    "cross_entropy": ([[2, 4], LENGTHS], {"label_smoothing": 0.1, "z_loss": 0.01}),
+    "linear_cross_entropy": ([[2, 3], [4, 3], LENGTHS, [4]], {"ignore_index": 2}),
     "rms_norm": ([[2, 3], [3]], {}),
     "reduce_tensor": ([[2, 3], "amax"], {"axis": 0, "indices": 1, "beta": 0.1, "previous": [3]}),
     "dot_product_attention": ([[2, 3, 1, 4]] * 3, {"key_value_seq_lengths": LENGTHS}),
+    "flex_attention": (
+        [[2, 3, 1, 4]] * 3,
+        {
+            "score_mod": lambda: lambda score, b, h, q, k: score * (q - k),
+            "mask_mod": lambda: lambda b, h, q, k: q >= k,
+        },
+    ),
     "multi_head_attention": ([weights("MultiHeadAttnWeights", 4, 2), *[[2, 3, 4]] * 3], {}),
     "update_cache": ([[2, 5, 1, 2], [2, 1, 1, 2], LENGTHS], {}),
     "write_pages": ([[2, 2, 3], [2, 3], LENGTHS], {}),

@@ -10,6 +10,7 @@ from jaxops.enums import KernelType
 from jaxops.ports import kaldi, mxnet, paddle
 
 NOT_OPS = {
+    "create_block_mask",
     "explain",
     "get_kernel",
     "interpret_kernels",

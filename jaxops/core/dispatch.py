@@ -2,7 +2,8 @@
 
 Every implementation of an op takes the same canonical operands and static options, by name, and
 returns the same tuple of outputs. An operand or option that is None is left out of the call. An
-implementation that lacks a name which is in the call refuses it, so none is ever ignored.
+implementation that lacks a name which is in the call refuses it, so none is ever ignored. An
+operand may be a tuple of arrays. Their labels and gradients go by `name.0`, `name.1` and so on.
 
 The reference is a function. An XLA lowering or a Pallas kernel is a module with:
 
@@ -71,13 +72,14 @@ class Op:
         xla: the module of the tuned lowering, or None if the formula is as fast.
         layout: labels the axes, given whichever operands and options it names.
         pallas: the name of the module of the Pallas kernel. It is imported on a GPU only.
-        hints: the options that only tell how to be faster. An implementation may lack them.
+        hints: the operands and options that only serve speed. An implementation may lack them.
         opaque: false if JAX may differentiate, map and shard the XLA lowering as it stands.
         broadcasts: whether all operands share leading batch axes, on which all but the first
             may have size 1. `vmap` then adds a batch axis and leaves the code as it is.
         walks_batch: see `OpaqueCall`. With `broadcasts`, batch axes may be symbolic.
         saving: see `Saving`.
         checkpoint_names: what a policy of `jax.checkpoint` calls the outputs.
+        join: see `sharding.Join`. The lowering's `backward` then gets the joined outputs.
     """
 
     reference: Callable[..., Sequence[Array]]
@@ -90,17 +92,23 @@ class Op:
     walks_batch: bool = False
     saving: Saving | None = None
     checkpoint_names: tuple[str, ...] = ()
+    join: sharding.Join | None = None
 
 
 def run(
     op: Op,
     name: str,
-    operands: Mapping[str, Array | None],
+    operands: Mapping[str, Array | tuple[Array, ...] | None],
     implementation: Implementation | None,
     **options: Any,
 ) -> Sequence[Array]:
     """Runs `op`, known to the user as `name`, and returns its outputs."""
-    present = {key: x for key, x in operands.items() if x is not None}
+    present: dict[str, Array] = {}
+    for key, x in operands.items():
+        if isinstance(x, tuple):
+            present |= {f"{key}.{i}": member for i, member in enumerate(x)}
+        elif x is not None:
+            present[key] = x
     options = {key: value for key, value in options.items() if value is not None}
     arrays = sharding.vary_like(tuple(present.values()))
     gpu = target_gpu() if op.pallas else "this op has no Pallas kernel"
@@ -164,7 +172,7 @@ class _Call:
         if name == "xla" and module is None:
             return "the formula is as fast"
         known = _parameters(self.op.reference if name == "reference" else module.Call)
-        if unknown := sorted({*self.operands, *self.options} - known - self.op.hints):
+        if unknown := sorted(self.named(arrays).keys() - known - self.op.hints):
             return self._unless_named(name, f"it does not know the option {unknown[0]!r}")
         if name == "reference":
             return None
@@ -194,7 +202,11 @@ class _Call:
         return importlib.import_module(str(self.op.pallas)) if name == "pallas" else self.op.xla
 
     def named(self, arrays: Sequence[Array]) -> dict[str, Any]:
-        return {**dict(zip(self.operands, arrays, strict=True)), **self.options}
+        named: dict[str, Any] = {}
+        for key, x in zip(self.operands, arrays, strict=True):
+            name, is_member, _ = key.partition(".")
+            named[name] = (*named.get(name, ()), x) if is_member else x
+        return {**named, **self.options}
 
     def _bind(
         self, module: Any, arrays: Sequence[Array], target: Target, wanted: Sequence[str] = ()
@@ -214,7 +226,7 @@ class _Call:
         )
         known = {label for labels in inputs for label in labels}
         results = tuple(tuple(a if a in known else None for a in labels) for labels in results)
-        return sharding.Signature(inputs, results)
+        return sharding.Signature(inputs, results, self.op.join)
 
     def reference(self, *arrays: Array) -> Sequence[Array]:
         return _with_known(self.op.reference, self.named(arrays))
@@ -290,7 +302,7 @@ class _Call:
             operands, outputs, cotangents = jax.tree.unflatten(tree, xs)
             return autodiff.backward_of(self.twin)(operands, outputs, cotangents, flags)
 
-        inputs, results = self.signature(operands)
+        inputs, results, _ = self.signature(operands)
         given = tuple(a for a, c in zip(results, cotangents, strict=True) if c is not None)
         of_gradients = tuple(a for a, flag in zip(inputs, flags, strict=True) if flag)
         signature = sharding.Signature(inputs + results + given, of_gradients)

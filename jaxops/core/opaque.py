@@ -191,6 +191,7 @@ def _batch(
             for i, labels in enumerate(call.signature.operands)
         ),
         tuple(label + labels for labels in call.signature.results),
+        call.signature.join,
     )
     results = call_opaque(dataclasses.replace(call, signature=signature), operands)
     return results, [0] * len(results)

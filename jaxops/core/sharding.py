@@ -17,14 +17,17 @@ from jax.sharding import PartitionSpec
 
 Labels: TypeAlias = tuple[str | None, ...]
 Function: TypeAlias = Callable[..., Sequence[Array]]
+# Combines each shard's results over the mesh axes that split a label they lack, if not by a sum.
+Join: TypeAlias = Callable[[Sequence[Array], tuple[str, ...]], Sequence[Array]]
 _MeshAxes: TypeAlias = dict[str, tuple[str, ...]]
 
 
 class Signature(NamedTuple):
-    """The labels of each operand's and each result's axes."""
+    """The labels of each operand's and each result's axes, and perhaps a `Join` for the results."""
 
     operands: tuple[Labels, ...]
     results: tuple[Labels, ...]
+    join: Join | None = None
 
 
 def visible_labels(labels: Labels, shape: Sequence[int]) -> Labels:
@@ -141,10 +144,14 @@ def summing_shards(function: Function, signature: Signature, split: _MeshAxes) -
     """Sums each result over the split labels that it lacks, as a shared gradient needs."""
 
     def local(*arrays: Array) -> tuple[Array, ...]:
-        results = []
-        for y, labels in zip(function(*arrays), signature.results, strict=True):
-            axes = tuple(axis for label in split if label not in labels for axis in split[label])
-            results.append(lax.psum(y, axes) if axes else y)
-        return tuple(results)
+        results = function(*arrays)
+        lacking = [
+            tuple(axis for label in split if label not in labels for axis in split[label])
+            for labels in signature.results
+        ]
+        if signature.join is not None and lacking[0]:
+            return tuple(signature.join(results, lacking[0]))
+        pairs = zip(results, lacking, strict=True)
+        return tuple(lax.psum(y, axes) if axes else y for y, axes in pairs)
 
     return local

@@ -1,5 +1,7 @@
 """A linear layer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -51,6 +53,11 @@ def linear(
         >>> jaxops.linear(jnp.array([1.0, 0.5]), weight).tolist()
         [2.0, 5.0, 8.0]
     """
+    return _linear(*read_layer(x, weight, bias), implementation=implementation)
+
+
+def read_layer(x: Any, weight: Any, bias: Any) -> tuple[Array, Array, Array | None]:
+    """Checks that a layer's input, weight and bias fit together."""
     x, weight = as_array(x, "x"), as_array(weight, "weight")
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape [O, I], got {weight.shape}; reshape it")
@@ -65,7 +72,7 @@ def linear(
             f"bias must have shape [O] = {weight.shape[:1]}, got {bias.shape}; "
             "give one number for each row of weight"
         )
-    return _linear(x, weight, bias, implementation=implementation)
+    return x, weight, bias
 
 
 @compiled

@@ -6,6 +6,8 @@ from jax import Array, lax
 from jaxops.core import dropout
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import rescaled
+from jaxops.core.mods import Mod
+from jaxops.core.pairs import Pairs
 
 
 def attention(
@@ -27,6 +29,13 @@ def attention(
     value_scale: Array | None = None,
     soft_cap: float | None = None,
     dropout_rate: float = 0.0,
+    indices: tuple[Array, ...] = (),
+    mask_mod: Mod | None = None,
+    mask_arrays: tuple[Array, ...] = (),
+    bias_mod: Mod | None = None,
+    bias_arrays: tuple[Array, ...] = (),
+    score_mod: Mod | None = None,
+    score_arrays: tuple[Array, ...] = (),
 ) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     dtype = accumulation_dtype(query.dtype, key.dtype, value.dtype)
@@ -45,6 +54,13 @@ def attention(
         visible &= mask
     if bias is not None:
         visible &= bias != -jnp.inf
+    if indices:
+        pairs = Pairs.of(indices, *(jnp.arange(x.shape[-2], dtype=jnp.int32) for x in (q, k)))
+    if mask_mod is not None:
+        visible &= pairs.run(mask_mod, mask_arrays)
+    if bias_mod is not None:
+        term = pairs.run_visible(bias_mod, bias_arrays, visible)
+        bias, visible = term if bias is None else bias.astype(dtype) + term, term != -jnp.inf
     # Padding may hold NaN, which even a weight of zero would let through.
     live, seen = visible.any(-1)[..., None], visible.any(-2)[..., None]
     q, k, v = jnp.where(live, q, 0), jnp.where(seen, k, 0), jnp.where(seen, v, 0)
@@ -56,6 +72,8 @@ def attention(
         logits = soft_cap * jnp.tanh(logits / soft_cap)
     if bias is not None:
         logits += bias.astype(dtype)
+    if score_mod is not None:
+        logits = pairs.run_visible(score_mod, score_arrays, visible, logits)
     logits = jnp.where(visible, logits, -jnp.inf)
 
     sink = -jnp.inf if sinks is None else sinks[..., None, None].astype(dtype)

@@ -48,6 +48,8 @@ WIDEST_BACKWARD = 1024
 # the most keys that a query sees.
 UNMASKED_TILE, LEVEL_TILE = 1024, 512
 SLOPED_TILES = {512: 128, 4096: 256}
+# The same for a mask function, of which nothing is known but that it may hide blocks.
+BLOCKED_TILE = 256
 # Fewer queries than this waste a tile's copy of the keys, however many heads share them.
 SHORTEST_TILE = 128
 # A window narrower than this hides much of any tile. With so many heads, a tile of so few queries
@@ -133,3 +135,9 @@ FOLDED_LINEAR_ROWS = 2
 SEPARATE_LINEAR_ROWS = 8
 # The elements in such a strip: enough to repay a step, and few enough to stay in cache.
 LINEAR_STRIP = 2**18
+
+# Losses.
+
+# A chunk of the weight and its gradient stay in cache while the tokens pass. Long tiles of those
+# repay packing the chunk, and short ones end soon after the last token that counts.
+LOSS_CHUNK, LOSS_TILES = 1024, (512, 64)

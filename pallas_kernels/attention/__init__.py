@@ -5,6 +5,6 @@ how it moves and multiplies tiles to an engine: `hopper` or `mma`.
 """
 
 from pallas_kernels.attention.passes import Arguments as Call
-from pallas_kernels.attention.passes import backward, forward, refusal
+from pallas_kernels.attention.passes import backward, drawback, forward, refusal
 
-__all__ = ["Call", "backward", "forward", "refusal"]
+__all__ = ["Call", "backward", "drawback", "forward", "refusal"]

@@ -25,16 +25,19 @@ from pallas_kernels.attention.forward_kernel import Block, pad_operands, plan_bl
 from pallas_kernels.attention.operands import (
     Call,
     Operands,
+    adjusted_logits,
     by_tile,
     head_of,
     pad_bias,
     pad_to,
+    pairs_at,
     part,
     read_scale,
     tile_start,
 )
 from pallas_kernels.attention.registers import COLUMNS, ROWS, spread
-from pallas_kernels.attention.visibility import Span
+from pallas_kernels.attention.tiles import Tiles
+from pallas_kernels.attention.visibility import Span, Visits
 from pallas_kernels.gpus import WARPGROUP_SIZE
 
 # Beyond this sum of head sizes, the two gradients do not fit the registers together.
@@ -59,21 +62,31 @@ class Upstream(NamedTuple):
 def _d_logits(call: Call, p: Array, d_p: Array, baseline: Array, slope: Array | None) -> Array:
     """Returns the gradient of the scaled products."""
     gradient = p * ((d_p * call.dropout_gain if call.dropout_rate else d_p) - baseline)
-    return gradient if slope is None else gradient * slope
+    gradient = gradient if slope is None else gradient * slope
+    # A function's slope on a hidden pair may be NaN.
+    return gradient if call.functions is None else jnp.where(p == 0, 0, gradient)
+
+
+def _probabilities(call: Call, logits: Array, lse: Array) -> Array:
+    p = call.scoring.exp(logits - lse)
+    if call.functions is None:
+        return p
+    # A function may give anything for a query that only fills up a tile.
+    return jnp.where((logits == -jnp.inf) | (lse == jnp.inf), 0, p)
 
 
 def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
     """Returns dq. Here and for the keys, the caller has zeroed all padding."""
     length, size = operands.query.shape[call.time_axis], operands.query.shape[-1]
-    tiles = call.choose_tiles("dq", operands)
+    tiles, lengths = call.choose_tiles("dq", operands), (length, operands.key.shape[call.time_axis])
     operands = pad_operands("dq", operands, call, tiles)
     query, key, value = operands[:3]
-    grid, spans = plan_blocks(operands, call, tiles)
+    grid, tables = plan_blocks(operands, call, tiles, lengths)
     biases = call.stream_biases("dq", operands, tiles, 1)
     [gradient] = launch_blocks(
         call.engine("dq"),
         functools.partial(_describe_dq, call=call, biases=biases),
-        (call.inputs(operands), spans, upstream.padded(call, query.shape[call.time_axis])),
+        (call.inputs(operands), tables, upstream.padded(call, query.shape[call.time_axis])),
         name="attention_dq",
         out_type=[jax.ShapeDtypeStruct(query.shape, query.dtype)],
         grid=grid,
@@ -87,6 +100,7 @@ def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
         ],
         capability=call.capability,
         interpret=call.interpret,
+        exact_math=call.exact_math,
     )
     return call.crop(gradient, length, size)
 
@@ -94,9 +108,9 @@ def query_gradient(operands: Operands, upstream: Upstream, call: Call) -> Array:
 def _describe_dq(
     position: Sequence[Index], inputs: Any, d_query: Ref, *, call: Call, biases: Streams
 ) -> Work:
-    refs, spans, upstream = inputs
-    block = Block.at(position, refs, spans, call, biases)
-    steps = block.span.stop - block.span.first
+    refs, tables, upstream = inputs
+    block = Block.at(position, refs, tables, call, biases)
+    steps = block.visits.count
     value_stream, key_stream = 0, biases.next_stream
 
     def compute(engine: Engine) -> None:
@@ -108,8 +122,8 @@ def _describe_dq(
             query, d_out = engine.resident()
             products, d_p = engine.products((query, keys), (d_out, values))
             engine.release(value_stream, step)
-            logits, slope = block.logits(products, engine, step)
-            p = call.scoring.exp(logits - spread(lse, logits.shape))
+            logits, slope = block.logits(products, engine, step, with_slope=True)
+            p = _probabilities(call, logits, spread(lse, logits.shape))
             d_p = block.dropped(d_p, row, step)
             d_logits = _d_logits(call, p, d_p, spread(baseline, p.shape), slope)
             [total] = engine.accumulate([total], (d_logits, keys))
@@ -150,7 +164,8 @@ def key_value_gradients(
     statistics = _pack(lse, baseline, ranges, tiles.columns)
     if ranges:
         spans = visibility.query_spans(*ranges, tiles.columns, tiles.block_rows, key_blocks)
-    operands = Operands(query, key, value, None, None, biases, None, *operands[-2:])  # type: ignore[arg-type]
+    unused: Any = dict.fromkeys(("start", "end", "sinks"))
+    operands = operands._replace(query=query, key=key, value=value, biases=biases, **unused)
 
     # A block sums over its group's query heads, unless that would leave the GPU half idle.
     batch, heads = query.shape[:-3], key.shape[call.head_axis]
@@ -165,7 +180,7 @@ def key_value_gradients(
     gradients = launch_blocks(
         call.engine("dkv"),
         functools.partial(_describe_dkv, call=call, biases=streams, wanted=wanted),
-        (call.inputs(operands), spans, d_out, statistics),
+        (call.inputs(operands), spans, _listed(original, call, tiles, heads), d_out, statistics),
         name="attention_d" + "".join(name[0] for name in wanted),
         out_type=[out_type(getattr(operands, name)) for name in wanted],
         grid=(*batch, heads, key_blocks),
@@ -180,11 +195,28 @@ def key_value_gradients(
         ],
         capability=call.capability,
         interpret=call.interpret,
+        exact_math=call.exact_math,
     )
     return {
         name: _sum_to(gradient, getattr(original, name), call)
         for name, gradient in zip(wanted, gradients, strict=True)
     }
+
+
+def _listed(operands: Operands, call: Call, tiles: Tiles, heads: int) -> Array | None:
+    """Lists the tiles of queries for each block of keys, which serves a share of the heads."""
+    if call.functions is None or (blocks := operands.blocks) is None:
+        return None
+    if blocks.shape[-3] > 1:
+        blocks = blocks.reshape(*blocks.shape[:-3], heads, -1, *blocks.shape[-2:])
+        blocks = (blocks.max(-3) > 0).astype(jnp.int8) + (blocks.min(-3) > 1)
+    queries, keys = (x.shape[call.time_axis] for x in operands[:2])
+    count, size = -(-keys // tiles.block_rows), call.functions.block_size
+    spans = visibility.query_spans(
+        operands.start, operands.end, tiles.columns, tiles.block_rows, count
+    )
+    tile = (tiles.block_rows, tiles.columns)
+    return visibility.listed_tiles(blocks.swapaxes(-1, -2), size, (keys, queries), tile, spans)
 
 
 def _pack(lse: Array, baseline: Array, ranges: Sequence[Array], columns: int) -> Array:
@@ -220,7 +252,7 @@ def _describe_dkv(
     biases: Streams,
     wanted: Sequence[str],
 ) -> Work:
-    (*batch, own_head, index), (refs, spans, d_out, statistics) = position, inputs
+    (*batch, own_head, index), (refs, spans, listed, d_out, statistics) = position, inputs
     tiles, num_queries, num_keys = biases.tiles, *(x.shape[call.time_axis] for x in refs[:2])
     corner_key = tile_start(index, tiles.block_rows, num_keys)
     band = None if call.band is None else call.band.transposed()
@@ -230,7 +262,8 @@ def _describe_dkv(
         span = Span(*band.span(corner_key, tiles.block_rows, tiles.columns))
     own_heads = outputs[0].shape[call.head_axis]
     group = refs.query.shape[call.head_axis] // own_heads
-    steps = (span.stop - span.first) * group
+    visits = Visits(span, None if listed is None else part(listed, *batch, own_head, index))
+    steps = visits.count * group
     statistics_stream, d_out_stream, query_stream = own_streams = [
         biases.next_stream + i for i in range(3)
     ]
@@ -238,7 +271,7 @@ def _describe_dkv(
     def locate(step: Index) -> tuple[Index, Index]:
         """Returns a step's query head and tile of queries."""
         tile, member = divide(step, group)
-        return own_head * group + member, span.first + tile
+        return own_head * group + member, visits.tile(tile)
 
     def own_keys(ref: Ref, row: Index) -> Ref:
         head = head_of(own_head, own_heads, ref.shape[call.head_axis])
@@ -261,7 +294,11 @@ def _describe_dkv(
             head, tile = locate(step)
             column = tile * tiles.columns
             terms = biases.read(engine, step, matrices(head), corner_key, column)
-            logits, slope = call.scoring.logits(products, terms, read_scale(refs, batch))
+            pairs = pairs_at(refs, call, batch, head, column, first_key, ROWS, products.shape)
+            scale, partial = read_scale(refs, batch), visits.is_partial(divide(step, group)[0])
+            logits, slope = adjusted_logits(
+                call, products, terms, scale, pairs, partial, "key" in wanted
+            )
 
             def key_range() -> tuple[Array, Array]:
                 if band is not None:
@@ -273,7 +310,7 @@ def _describe_dkv(
 
             along = ROWS if band is None else COLUMNS
             logits = softmax.hide_outside_range(logits, span.on_edge(tile), key_range, along)
-            return call.scoring.exp(logits - _unpack(numbers.at[0], logits.shape)), slope
+            return _probabilities(call, logits, _unpack(numbers.at[0], logits.shape)), slope
 
         def dropped(step: Index, *xs: Array) -> Sequence[Array]:
             if refs.dropout_seeds is None:

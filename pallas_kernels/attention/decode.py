@@ -22,7 +22,7 @@ from pallas_kernels.attention.mma import Mma
 from pallas_kernels.attention.operands import Call, Operands, by_tile, pad_to, part, round_up
 from pallas_kernels.attention.splits import count_splits, join, own_steps
 from pallas_kernels.attention.tiles import Tiles
-from pallas_kernels.attention.visibility import Span
+from pallas_kernels.attention.visibility import Span, Visits
 
 # With more queries than this, the forward kernel's tiles are at least half full without folding.
 _FEW_QUERIES = 32
@@ -183,19 +183,15 @@ def _describe(
 ) -> Work:
     (*batch, head, index, split), (refs, spans, seen) = position, inputs
     place = (refs, call, tiles, batch, head, index * tiles.rows)
-    block: _Folded
-    if spans is None:
-        block = _FewRanges(*place, Span(0, 0, 0, 0), Streams((), 1, tiles))
-        block = block._replace(span=block.find_span())
-    else:
-        block = _Folded(*place, Span.read(spans, *batch, index), Streams((), 1, tiles))
-    span = block.span
+    form = _FewRanges if spans is None else _Folded
+    block = form(*place, Visits(Span(0, 0, 0, 0), None), Streams((), 1, tiles))
+    span = block.find_span() if isinstance(block, _FewRanges) else Span.read(spans, *batch, index)
     skipped, steps = own_steps(span.stop - span.first, split, outputs[0].shape[0])
-    block = block._replace(span=span._replace(first=span.first + skipped))
+    block = block._replace(visits=Visits(span._replace(first=span.first + skipped), None))
 
     def compute(engine: Mma) -> None:
         def zero_padding(values: Ref, step: Index) -> None:
-            tile = block.span.first + step
+            tile = block.visits.tile(step)
 
             @pl.when(bool(refs.biases) or span.on_edge(tile))
             def _() -> None:

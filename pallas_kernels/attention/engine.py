@@ -122,6 +122,7 @@ def launch_blocks(
     capability: Capability,
     interpret: bool,
     abreast: int = 1,
+    exact_math: bool = False,
 ) -> Sequence[Array]:
     """Runs `describe(position in the grid, operands' references, *outputs')` in every block.
 
@@ -148,7 +149,7 @@ def launch_blocks(
             warpgroups=engine.warpgroups(tiles),
             interpret=interpret,
             # exp2, log2 and rsqrt become one instruction each, good to 2^-22.
-            approx_math=True,
+            approx_math=not exact_math,
             # No reduction crosses warps, and these 2 KiB decide whether a second block fits.
             reduction_scratch_bytes=0,
             # Every layout is spelt out, so there is nothing to infer.

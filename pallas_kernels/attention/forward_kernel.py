@@ -10,15 +10,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import dropout, registers, softmax, visibility
+from pallas_kernels.attention import dropout, functions, registers, softmax, visibility
 from pallas_kernels.attention.biases import Streams
 from pallas_kernels.attention.engine import Engine, Index, Ref, Work, launch_blocks
 from pallas_kernels.attention.hopper import Hopper
 from pallas_kernels.attention.operands import (
     Call,
     Operands,
+    adjusted_logits,
     head_of,
     pad_bias,
+    pairs_at,
     part,
     read_scale,
     tile_start,
@@ -26,7 +28,7 @@ from pallas_kernels.attention.operands import (
 from pallas_kernels.attention.registers import COLUMNS, spread
 from pallas_kernels.attention.softmax import Running
 from pallas_kernels.attention.tiles import Pass, Tiles
-from pallas_kernels.attention.visibility import Span
+from pallas_kernels.attention.visibility import Span, Visits
 
 # The first stream. Any biases follow it, and then the values.
 KEYS = 0
@@ -41,15 +43,15 @@ class Block(NamedTuple):
     batch: Sequence[Index]
     head: Index
     first_query: Index
-    span: Span
+    visits: Visits
     biases: Streams
 
     @classmethod
     def at(
-        cls, position: Sequence[Index], refs: Operands, spans: Ref, call: Call, biases: Streams
+        cls, position: Sequence[Index], refs: Operands, tables: Any, call: Call, biases: Streams
     ) -> "Block":
         tiles, length = biases.tiles, refs.query.shape[call.time_axis]
-        *batch, head, index = position
+        (*batch, head, index), (spans, listed) = position, tables
         # Under a causal mask the last queries have the most work, so they start first.
         index = (length - 1) // tiles.block_rows - index
         first = tile_start(index, tiles.block_rows, length)
@@ -57,7 +59,8 @@ class Block(NamedTuple):
             span = Span.read(spans, *batch, index)
         else:
             span = Span(*call.band.span(first, tiles.block_rows, tiles.columns))
-        return cls(refs, call, tiles, batch, head, first, span, biases)
+        visits = Visits(span, None if listed is None else part(listed, *batch, head, index))
+        return cls(refs, call, tiles, batch, head, first, visits, biases)
 
     def queries(self, ref: Ref, row: Index) -> Ref:
         """Returns a warpgroup's part of an array that is shaped like the query."""
@@ -77,7 +80,7 @@ class Block(NamedTuple):
 
     def streamed(self, first: Ref, last: Ref, step: Index) -> list[Ref]:
         """Returns a step's parts of the key and the value, in some order, with biases between."""
-        column = (self.span.first + step) * self.tiles.columns
+        column = self.visits.tile(step) * self.tiles.columns
         biases = self.biases.sources(self._matrices(), self.first_query, column)
         return [self.keys(first, step), *biases, self.keys(last, step)]
 
@@ -95,13 +98,18 @@ class Block(NamedTuple):
         )
         return start, end
 
-    def logits(self, products: Array, engine: Engine, step: Index) -> tuple[Array, Array | None]:
+    def logits(
+        self, products: Array, engine: Engine, step: Index, with_slope: bool = False
+    ) -> tuple[Array, Array | None]:
         """Returns a step's logits, -inf where hidden, and their slope as `Scoring` gives it."""
-        tile = self.span.first + step
+        tile, refs = self.visits.tile(step), self.refs
         column = tile * self.tiles.columns
         biases = self.biases.read(engine, step, self._matrices(), self.first_query, column)
-        logits, slope = self.call.scoring.logits(
-            products, biases, read_scale(self.refs, self.batch)
+        place = (self.first_query + engine.first_row, column, COLUMNS, products.shape)
+        pairs = pairs_at(refs, self.call, self.batch, self.head, *place)
+        scale, partial = read_scale(refs, self.batch), self.visits.is_partial(step)
+        logits, slope = adjusted_logits(
+            self.call, products, biases, scale, pairs, partial, with_slope
         )
 
         def key_range() -> tuple[Array, Array]:
@@ -109,7 +117,7 @@ class Block(NamedTuple):
             first_key = self._first_key(step)
             return jnp.maximum(start, column) - first_key, end - first_key
 
-        on_edge = self.span.on_edge(tile)
+        on_edge = self.visits.span.on_edge(tile)
         return softmax.hide_outside_range(logits, on_edge, key_range, COLUMNS), slope
 
     def dropped(self, x: Array, row: Index, step: Index) -> Array:
@@ -124,7 +132,7 @@ class Block(NamedTuple):
     def _first_key(self, step: Index) -> Any:
         """A last tile may slide back. `logits` hides the keys that it repeats."""
         length = self.refs.key.shape[self.call.time_axis]
-        return tile_start(self.span.first + step, self.tiles.columns, length)
+        return tile_start(self.visits.tile(step), self.tiles.columns, length)
 
 
 def pad_operands(kind: Pass, operands: Operands, call: Call, tiles: Tiles) -> Operands:
@@ -142,31 +150,43 @@ def pad_operands(kind: Pass, operands: Operands, call: Call, tiles: Tiles) -> Op
 
 
 def plan_blocks(
-    operands: Operands, call: Call, tiles: Tiles
-) -> tuple[tuple[int, ...], Array | None]:
-    """Returns the grid for padded operands, and each block's span unless it finds that itself."""
-    shape = operands.query.shape
+    operands: Operands, call: Call, tiles: Tiles, lengths: tuple[int, int]
+) -> tuple[tuple[int, ...], tuple[Array | None, Array | None]]:
+    """Returns the grid for padded operands, and the tables of the blocks' spans and listed tiles.
+
+    `lengths` are those before padding. A block needs no table for what it can work out.
+    """
+    shape, tile = operands.query.shape, (tiles.block_rows, tiles.columns)
     grid = (*shape[:-3], shape[call.head_axis], pl.cdiv(shape[call.time_axis], tiles.block_rows))
-    if call.band is not None:
-        return grid, None
-    return grid, visibility.key_spans(operands.start, operands.end, tiles.block_rows, tiles.columns)
+    spans, listed = visibility.key_spans(operands.start, operands.end, *tile), None
+    if call.functions is not None and operands.blocks is not None:
+        size = call.functions.block_size
+        listed = visibility.listed_tiles(operands.blocks, size, lengths, tile, spans)
+    return grid, (spans if call.band is None else None, listed)
 
 
 def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp as `[..., N, T]`."""
     length, size = operands.query.shape[call.time_axis], operands.value.shape[-1]
-    if call.padded:
+    lengths = length, operands.key.shape[call.time_axis]
+    if call.functions is not None:
+        # Which keys they hide is not known. So a value that is not finite moves into its key,
+        # whose logits are either hidden or spoil their rows.
+        usable = functions.finite(operands.value)
+        key, value = jnp.where(usable, operands.key, jnp.nan), jnp.where(usable, operands.value, 0)
+        operands = operands._replace(key=key, value=value)
+    elif call.padded:
         seen = visibility.seen_keys(operands, call)
         operands = operands._replace(value=visibility.zero_padding(operands.value, seen, call))
     tiles = call.choose_tiles("forward", operands)
     operands = pad_operands("forward", operands, call, tiles)
-    grid, spans = plan_blocks(operands, call, tiles)
+    grid, tables = plan_blocks(operands, call, tiles, lengths)
     query, value = operands.query, operands.value
     biases = call.stream_biases("forward", operands, tiles, KEYS + 1)
     out, lse = launch_blocks(
         call.engine("forward"),
         functools.partial(_describe, call=call, biases=biases),
-        (call.inputs(operands), spans),
+        (call.inputs(operands), tables),
         name="attention_forward",
         out_type=[
             jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), call.output_dtype),
@@ -183,6 +203,7 @@ def attend(operands: Operands, call: Call) -> tuple[Array, Array]:
         ],
         capability=call.capability,
         interpret=call.interpret,
+        exact_math=call.exact_math,
     )
     return call.crop(out, length, size), lse[..., :length]
 
@@ -194,10 +215,10 @@ def tile_type(rows: int, vectors: Array) -> jax.ShapeDtypeStruct:
 def _describe(
     position: Sequence[Index], inputs: Any, out: Ref, lse: Ref, *, call: Call, biases: Streams
 ) -> Work:
-    refs, spans = inputs
-    block = Block.at(position, refs, spans, call, biases)
+    refs, tables = inputs
+    block = Block.at(position, refs, tables, call, biases)
     # The overlapped loop needs a step. A block that sees nothing takes one, with every key hidden.
-    steps = jnp.maximum(block.span.stop - block.span.first, 1)
+    steps = jnp.maximum(block.visits.count, 1)
 
     def compute(engine: Engine) -> None:
         if isinstance(engine, Hopper):

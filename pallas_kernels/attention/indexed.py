@@ -28,8 +28,8 @@ _LANES_PER_ROW = 4
 
 
 def gather(ref: Ref, index: Array, along: int = ROWS) -> Array:
-    """Returns `ref[index]` for a vector of indices, all in bounds, `along` an axis of a tile."""
-    layout = TILE.reduce(1 - along)
+    """Returns `ref[index]` for indices in bounds: a tile, or a vector `along` an axis of one."""
+    layout = TILE if index.ndim == 2 else TILE.reduce(1 - along)
 
     def gather_elements(_: Any, source: Any, indices: Any) -> Any:
         def load(i: Any, _: Any) -> Any:

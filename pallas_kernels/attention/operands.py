@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.attention.band import Band
 from pallas_kernels.attention.biases import Streams
 from pallas_kernels.attention.engine import Engine, Index, Ref, divide
+from pallas_kernels.attention.functions import Closures, Functions, Pairs
 from pallas_kernels.attention.hopper import Hopper
 from pallas_kernels.attention.mma import Mma
 from pallas_kernels.attention.softmax import Scoring
@@ -39,6 +40,8 @@ class Operands(NamedTuple):
     sinks: Array | None  # [..., N]
     traced_scale: Array | None  # float32 [..., 1]
     dropout_seeds: Array | None = None  # uint32 [..., N, 2]
+    closures: Closures | None = None
+    blocks: Array | None = None  # [..., N, query blocks, key blocks], as in `jaxops.BlockMask`
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +69,12 @@ class Call(NamedTuple):
     sloped: bool  # whether blocks may differ in their number of steps
     dropout_rate: float
     slides: bool  # whether a last tile slides back to end at the edge, in place of padding
+    functions: Functions | None = None
+    shifted: bool = False  # whether the last bias comes after the score function
+
+    @property
+    def exact_math(self) -> bool:
+        return self.functions is not None and self.functions.need_exact_math
 
     @property
     def time_axis(self) -> int:
@@ -142,7 +151,7 @@ class Call(NamedTuple):
         if self.band is not None:
             operands = operands._replace(start=None, end=None)  # type: ignore[arg-type]
         query, key, value = map(self.for_copying, operands[:3])
-        return operands._replace(query=query, key=key, value=value)
+        return operands._replace(query=query, key=key, value=value, blocks=None)
 
     def vectors(self, ref: Ref, batch: Sequence[Index], head: Index, first: Index, n: int) -> Ref:
         """Returns `n` consecutive vectors of one head."""
@@ -157,6 +166,35 @@ class Call(NamedTuple):
 def part(ref: Ref, *index: Index) -> Ref:
     """Indexes leading axes, of which those of size 1 are broadcast."""
     return ref.at[(*(0 if n == 1 else i for i, n in zip(index, ref.shape, strict=False)), ...)]
+
+
+def pairs_at(
+    refs: Operands, call: Call, batch: Sequence[Index], head: Index, *place: Any
+) -> Pairs | None:
+    """Returns a tile's pairs if the call has functions. `place` is the rest of their fields."""
+    if call.functions is None or refs.closures is None:
+        return None
+    indices, *arrays = refs.closures
+    own = ([part(ref, *batch) for ref in group] for group in arrays)
+    return Pairs(call.functions, Closures([part(x, *batch, head) for x in indices], *own), *place)
+
+
+def adjusted_logits(
+    call: Call,
+    products: Array,
+    biases: Sequence[Array],
+    scale: Array | None,
+    pairs: Pairs | None,
+    partial: Array | None,
+    with_slope: bool,
+) -> tuple[Array, Array | None]:
+    """Is `Scoring.logits`, and then the call's functions."""
+    if pairs is None:
+        return call.scoring.logits(products, biases, scale)
+    count = len(biases) - call.shifted
+    logits, slope = call.scoring.logits(products, [*biases[:count], *pairs.biases()], scale)
+    logits, slope = pairs.scored(logits, slope, with_slope)
+    return pairs.masked(logits + biases[-1] if call.shifted else logits, partial), slope
 
 
 def read_scale(refs: Operands, batch: Sequence[Index]) -> Array | None:

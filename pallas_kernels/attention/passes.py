@@ -1,14 +1,22 @@
 """The forward pass, the backward pass, and the calls that the kernels refuse."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention import backward_kernels, decode, forward_kernel, visibility
+from pallas_kernels.attention import (
+    backward_kernels,
+    decode,
+    forward_kernel,
+    functions,
+    tracing,
+    visibility,
+)
 from pallas_kernels.attention.backward_kernels import Upstream
 from pallas_kernels.attention.band import Band
+from pallas_kernels.attention.functions import Closures, Functions
 from pallas_kernels.attention.operands import Call, Operands
 from pallas_kernels.attention.softmax import Scoring
 from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles, uses_wgmma
@@ -18,6 +26,8 @@ _HALF = (jnp.float16, jnp.bfloat16)
 # A float32 log-sum-exp beyond this is rounded by more than a float16 probability is.
 _COARSE_LSE = 2**12
 _LONGEST_TILE = 128
+# Beyond this a call is decoding, and a copy of the cache would cost more than the rest.
+_MOST_KEYS_TO_A_QUERY = 64
 # `wgmma`'s tiles cannot slide. By an H100's peak rates, it repays padding beyond this length.
 _LONGEST_WITHOUT_WGMMA = 1024
 
@@ -49,6 +59,20 @@ class Arguments(NamedTuple):
     sloped: bool = False
     multiprocessors: int | None = None
     tiles: Tiles | None = None
+    indices: tuple[Array, ...] = ()
+    mask_mod: Any = None
+    mask_arrays: tuple[Array, ...] = ()
+    bias_mod: Any = None
+    bias_arrays: tuple[Array, ...] = ()
+    score_mod: Any = None
+    score_arrays: tuple[Array, ...] = ()
+    blocks: Array | None = None
+    block_size: int = 1
+
+    @property
+    def functions(self) -> Functions | None:
+        mods = (self.mask_mod, self.bias_mod, self.score_mod)
+        return Functions(*mods, self.block_size) if self.indices else None
 
 
 def refusal(arguments: Arguments) -> str | None:
@@ -69,13 +93,26 @@ def refusal(arguments: Arguments) -> str | None:
         return "the kernels do not compute the gradient of a bias"
     if "traced_scale" in arguments.wanted:
         return "the kernels do not compute the gradient of the scale"
+    if any("_arrays" in name for name in arguments.wanted):
+        return "the kernels do not compute the gradient of an array that score_mod closes over"
+    if (own := arguments.functions) is None:
+        return None
+    return own.refusal() or (own.slope_refusal() if arguments.wanted else None)
+
+
+def drawback(arguments: Arguments) -> str | None:
+    """Returns why XLA should be the better choice, or None."""
+    queries, keys = (x.shape[-2 if arguments.heads_first else -3] for x in arguments[:2])
+    if arguments.functions is not None and queries * _MOST_KEYS_TO_A_QUERY < keys:
+        return "the decoding kernel takes no functions, and the other would copy the cache"
     return None
 
 
 def forward(arguments: Arguments) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp."""
     operands, call = _gather(arguments)
-    out, lse = (decode if decode.suits(operands, call) else forward_kernel).attend(operands, call)
+    decoding = call.functions is None and decode.suits(operands, call)
+    out, lse = (decode if decoding else forward_kernel).attend(operands, call)
     return out, call.time_last(lse)
 
 
@@ -87,7 +124,15 @@ def backward(
     (out, lse), (d_out, d_lse) = outputs, cotangents
     d_out = jnp.zeros_like(out) if d_out is None else d_out
     live = jnp.bool(True)
-    if call.padded:
+    if call.functions is not None:
+        # What they hide is not known. Where a vector that is not finite took part, the
+        # log-sum-exp is NaN and shows it.
+        usable = functions.finite(d_out)
+        d_out, live = jnp.where(usable, d_out, 0), call.time_last(lse != -jnp.inf)
+        lse = jnp.where(usable[..., 0] | (lse == -jnp.inf), lse, jnp.nan)
+        query, key, value = (jnp.where(functions.finite(x), x, 0) for x in operands[:3])
+        operands = operands._replace(query=query, key=key, value=value)
+    elif call.padded:
         live, seen = visibility.live_queries(operands, call), visibility.seen_keys(operands, call)
         d_out = visibility.zero_padding(d_out, live, call)
         operands = operands._replace(
@@ -100,7 +145,7 @@ def backward(
     # Logits that all overflowed to -inf leave a query as dead as one that sees no key.
     live &= lse != -jnp.inf
     d_out = d_out.astype(jnp.float32)
-    if arguments.bias is not None:
+    if any(x is not None for x in (arguments.bias, arguments.bias_mod, arguments.score_mod)):
         correction = call.time_last(_rounding_correction(operands, call, jnp.where(live, lse, 0)))
         d_out, d_lse = d_out * correction[..., None], None if d_lse is None else d_lse * correction
     # The baseline must come from the very numbers that the kernels take, and XLA may skip a cast.
@@ -135,7 +180,7 @@ def _rounding_correction(operands: Operands, call: Call, lse: Array) -> Array:
     def measure() -> Array:
         biases = (*operands.biases, -lse[..., None])
         shifted = operands._replace(biases=biases, sinks=None, dropout_seeds=None)
-        total = jnp.exp(forward_kernel.attend(shifted, call)[1])
+        total = jnp.exp(forward_kernel.attend(shifted, call._replace(shifted=True))[1])
         if operands.sinks is not None:
             total += jnp.exp(operands.sinks[..., None] - lse)
         return jnp.where(coarse & (total != 0), 1 / total, 1)
@@ -150,7 +195,13 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
         biases.append(bias if bias.dtype in _HALF else bias.astype(jnp.float32))
     if mask is not None:  # Last, so that it hides whatever the bias holds.
         biases.append(jnp.where(mask, jnp.bfloat16(0), jnp.bfloat16(-jnp.inf)))
-    adjusted = bool(biases) or traced_scale is not None
+    closures = None
+    if arguments.indices:
+        arrays = (arguments.mask_arrays, arguments.bias_arrays, arguments.score_arrays)
+        flat = ([tracing.stored(x, arguments.query.ndim - 3) for x in group] for group in arrays)
+        closures = Closures(arguments.indices, *flat)
+    regular = not biases and closures is None
+    adjusted = not regular or traced_scale is not None
     time_axis = -2 if arguments.heads_first else -3
     lengths = arguments.query.shape[time_axis], arguments.key.shape[time_axis]
     return (
@@ -164,6 +215,8 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
             arguments.sinks,
             traced_scale,
             arguments.dropout_seeds,
+            closures,
+            arguments.blocks,
         ),
         Call(
             Scoring(arguments.scale, arguments.soft_cap, adjusted),
@@ -178,7 +231,8 @@ def _gather(arguments: Arguments) -> tuple[Operands, Call]:
             arguments.reach,
             arguments.sloped,
             arguments.dropout_rate,
-            arguments.band is not None and not biases and _may_slide(lengths, arguments),
+            arguments.band is not None and regular and _may_slide(lengths, arguments),
+            arguments.functions,
         ),
     )
 

@@ -14,10 +14,10 @@ TILE = plgpu.Layout.WGMMA
 ROWS, COLUMNS = 0, 1
 
 
-def filled(shape: tuple[int, ...], value: float) -> Array:
-    """Returns a float32 tile, or a vector along a tile's rows."""
+def filled(shape: tuple[int, ...], value: Any, dtype: Any = jnp.float32) -> Array:
+    """Returns a tile, or a vector along a tile's rows."""
     layout = TILE if len(shape) == 2 else TILE.reduce(COLUMNS)
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
 def spread(vector: Array, shape: tuple[int, ...], along: int = ROWS) -> Array:

@@ -40,7 +40,7 @@ class Scoring(NamedTuple):
             return logits, traced_scale if slope is None else slope * traced_scale
         logits, slope = products, None
         if self.soft_cap is not None:
-            squashed = _tanh(products * (self.scale / self.soft_cap), self.soft_cap)
+            squashed = capping_tanh(products * (self.scale / self.soft_cap), self.soft_cap)
             logits, slope = squashed * self.soft_cap, 1 - squashed * squashed
         elif not self.is_plain:
             logits = products * self.scale
@@ -58,8 +58,8 @@ class Scoring(NamedTuple):
         return jnp.exp2(difference * (self.unit * LOG2_E))
 
 
-def _tanh(x: Array, cap: float) -> Array:
-    # The GPU's own tanh is good to 2^-11, an error that the cap would multiply.
+def capping_tanh(x: Array, cap: float) -> Array:
+    """The GPU's own tanh is good to 2^-11, an error that the cap would multiply."""
     root = lax.rsqrt(jnp.exp2(x * (2 * LOG2_E)) + 1)
     result = 1 - 2 * root * root
     if cap <= 256:  # Its absolute error of 2^-21 then leaves a logit good to 2^-13.

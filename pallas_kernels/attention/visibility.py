@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.attention.engine import Index, Ref
@@ -11,6 +12,7 @@ from pallas_kernels.attention.operands import Call, Operands, pad_to, part, roun
 
 # With this few queries, comparing every pair beats a scatter and a scan.
 _FEW_QUERIES = 64
+_SKIPPED = np.int32(2**30)
 
 
 class Span(NamedTuple):
@@ -27,6 +29,46 @@ class Span(NamedTuple):
 
     def on_edge(self, tile: Index) -> Array:
         return (tile < self.first_inner) | (tile >= self.stop_inner)
+
+
+class Visits(NamedTuple):
+    """The tiles that a block streams: its whole span, or those that `listed_tiles` has for it."""
+
+    span: Span
+    listed: Ref | None
+
+    @property
+    def count(self) -> Any:
+        return self.span.stop - self.span.first if self.listed is None else self.listed[0]
+
+    def tile(self, step: Index) -> Any:
+        return self.span.first + step if self.listed is None else self.listed[step + 1] >> 1
+
+    def is_partial(self, step: Index) -> Array | None:
+        """Tells whether the mask function may hide a pair there, if that is known."""
+        return None if self.listed is None else self.listed[step + 1] & 1 != 0
+
+
+def listed_tiles(
+    blocks: Array, size: int, lengths: tuple[int, int], tile: tuple[int, int], spans: Array
+) -> Array:
+    """Returns `[..., N, row tiles, 1 + column tiles]`, for a matrix of `blocks` of `size`.
+
+    First comes the number of tiles that are neither hidden nor outside the row's span, and then
+    those tiles, each as twice its number, plus 1 unless all of it is open.
+    """
+    least = most = blocks
+    for axis, length, step in zip((-2, -1), lengths, tile, strict=True):
+        first = np.arange(0, length, step)[:, None]
+        last = (np.minimum(first + step, length) - 1) // size
+        touched = np.minimum(first // size + np.arange((step + size - 2) // size + 1), last)
+        least, most = least.take(touched, axis).min(axis), most.take(touched, axis).max(axis)
+    number = jnp.arange(most.shape[-1], dtype=jnp.int32)
+    start, stop = (spans[..., None, :, i, None] for i in range(2))
+    skipped = (most == 0) | (number < start) | (number >= stop)
+    # Sorting moves the skipped ones to the end.
+    entries = jnp.sort(2 * number + (least < 2) + skipped * _SKIPPED, stable=False) & _SKIPPED - 1
+    return jnp.concatenate([(~skipped).sum(-1, jnp.int32, keepdims=True), entries], -1)
 
 
 def pad_range(x: Array, queries: int) -> Array:

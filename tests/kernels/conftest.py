@@ -14,7 +14,16 @@ with jaxops.interpret_kernels():
     _GPU_OR_REASON = target_gpu()
 # The other modules test the interpreter or the compiler.
 _ON_DEVICE = {
-    f"test_{x}.py" for x in ("attention", "normalization", "paged", "reductions", "softmax")
+    f"test_{x}.py"
+    for x in (
+        "attention",
+        "cross_entropy",
+        "flex",
+        "normalization",
+        "paged",
+        "reductions",
+        "softmax",
+    )
 }
 
 

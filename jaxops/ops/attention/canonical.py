@@ -1,6 +1,6 @@
 """The one form of attention that every implementation takes, and the implementations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,22 +42,38 @@ class Operands(NamedTuple):
     value_scale: Array | None = None
 
 
+class Functions(NamedTuple):
+    """The operands and options that `flex_attention` adds, by name. `xla.Problem` defines them."""
+
+    operands: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+
 # What a policy of `jax.checkpoint` calls the output and the log-sum-exp.
 CHECKPOINT_NAMES = ("attention_output", "attention_log_sum_exp")
 
 
-def _layout(query: Array, heads_first: bool) -> Layout:
+def _layout(
+    query: Array,
+    heads_first: bool,
+    mask_arrays: Sequence[Array] = (),
+    bias_arrays: Sequence[Array] = (),
+    score_arrays: Sequence[Array] = (),
+) -> Layout:
     batch = tuple(f"batch{i}" for i in range(query.ndim - 3))
     rows = (*batch, "head", None) if heads_first else (*batch, None, "head")
     vectors, per_head = (*rows, None), (*batch, "head")
     operands = {
         **dict.fromkeys(("query", "key", "value"), vectors),
         **dict.fromkeys(("key_start", "key_end", "traced_scale"), (*batch, None)),
-        **dict.fromkeys(("bias", "mask"), (*per_head, None, None)),
+        **dict.fromkeys(("bias", "mask", "blocks"), (*per_head, None, None)),
         **dict.fromkeys(("key_scale", "value_scale"), rows),
-        "sinks": per_head,
+        **dict.fromkeys(("sinks", "indices.0", "indices.1", "indices.2"), per_head),
         "dropout_seeds": (*per_head, None),
     }
+    for name, arrays in (("mask", mask_arrays), ("bias", bias_arrays), ("score", score_arrays)):
+        for i, x in enumerate(arrays):
+            operands[f"{name}_arrays.{i}"] = (*batch, *[None] * (x.ndim - len(batch)))
     return operands, (vectors, rows)
 
 
@@ -71,7 +87,9 @@ _ATTENTION = Op(
     layout=_layout,
     pallas="pallas_kernels.attention",
     # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
-    hints=frozenset({"padded", "band", "reach", "sloped", "needs_residual", "saving"}),
+    hints=frozenset(
+        {"padded", "band", "reach", "sloped", "needs_residual", "saving", "blocks", "block_size"}
+    ),
     broadcasts=True,
     walks_batch=True,
     # The backward pass subtracts a product with the output from terms that nearly equal it.
@@ -130,15 +148,20 @@ def attend(
     needs_residual: bool,
     implementation: Implementation | None,
     unrounded: bool = False,
+    functions: Functions | None = None,
 ) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp if it is needed, else a placeholder.
 
     The output has the query's type, or if `unrounded` that of the log-sum-exp.
     """
+    more_operands, more_options = functions or ({}, {})
+    hints = _hints(operands, options, limits)
+    if hints and more_options.keys() & {"mask_mod", "bias_mod"}:
+        hints["padded"] = True
     out, lse = run(
         _ATTENTION,
-        "dot_product_attention",
-        operands._asdict(),
+        "dot_product_attention" if functions is None else "flex_attention",
+        {**operands._asdict(), **more_operands},
         implementation,
         scale=options.scale,
         soft_cap=options.soft_cap,
@@ -146,7 +169,8 @@ def attend(
         heads_first=options.heads_first,
         unrounded=unrounded,
         needs_residual=needs_residual,
-        **_hints(operands, options, limits),
+        **hints,
+        **more_options,
     )
     return out, lse
 

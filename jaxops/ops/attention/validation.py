@@ -169,11 +169,15 @@ def read_window(size: Any, is_causal: bool) -> Window:
     return before, 0 if arguments.static_flag(is_causal, "is_causal") else after
 
 
+def read_offset(offset: Any, sizes: Sizes) -> Any:
+    """Reads the key position of each sequence's first query, at its full width."""
+    offset = arguments.as_integers(0 if offset is None else offset, "query_offset")
+    return _fit(offset, sizes.batch, "query_offset", "the batch shape")
+
+
 def _window_edges(offset: Any, window: Window, sizes: Sizes) -> tuple[Any, Any]:
     """Returns the first query's window. A huge offset and a huge side may cancel."""
-    offset = arguments.as_integers(0 if offset is None else offset, "query_offset")
-    offset = _fit(offset, sizes.batch, "query_offset", "the batch shape")
-    before, after = window
+    offset, (before, after) = read_offset(offset, sizes), window
     return (
         None if before is None else arguments.shift_positions(offset, -before, FARTHEST),
         None if after is None else arguments.shift_positions(offset, after + 1, FARTHEST),

@@ -4,6 +4,7 @@ A CPU loops over a few heads at a time, in tiles that fit its cache. Any other d
 program that the compiler splits by itself, takes large tiles over all heads and sequences.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import Array
 from jaxops.xla.attention import fused, online, plan, quantized
 from jaxops.xla.attention.gradients import gradients, sink_gradient
 from jaxops.xla.attention.problem import Problem
-from jaxops.xla.attention.sums import zero_gradients
+from jaxops.xla.attention.sums import closed_over_arrays, zero_gradients
 
 Call = Problem
 
@@ -45,10 +46,13 @@ def backward(stored: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[s
     results = quantized.stored_gradients(stored, sums._asdict())
     if "sinks" in problem.wanted:
         results["sinks"] = sink_gradient(problem, outputs, cotangents)
-    return {name: results[name].astype(getattr(stored, name).dtype) for name in stored.wanted}
+    arrays = closed_over_arrays(problem)
+    results |= {n: x for n, x in zip(arrays, sums.closed_over, strict=True) if x is not None}
+    operands = vars(stored) | arrays
+    return {name: results[name].astype(operands[name].dtype) for name in stored.wanted}
 
 
 def twin(problem: Problem) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp in a form that JAX can differentiate."""
-    problem = quantized.with_true_values(problem)
+    problem = dataclasses.replace(quantized.with_true_values(problem), gated=True)
     return online.forward(problem, plan.wide_plan(problem, plan.TWIN_LOGITS), differentiable=True)

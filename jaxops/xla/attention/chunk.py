@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxops.core import dropout
 from jaxops.xla import tuning
+from jaxops.xla.attention import mods
 from jaxops.xla.attention.plan import is_decoding
 from jaxops.xla.attention.tile import Scale, Tile
 from jaxops.xla.attention.views import Index
@@ -39,15 +40,21 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
 
     bias = None if problem.bias is None else tile.pairs(problem.bias, times).astype(problem.dtype)
     live = seen = None
-    if problem.has_ranges or tile.overlaps or problem.num_keys % length or tile.plan.long_keys:
+    uneven = problem.num_keys % length or tile.plan.long_keys or problem.blocks is not None
+    if problem.has_ranges or tile.overlaps or uneven:
         position = start + jnp.arange(length, dtype=jnp.int32)
         low, high = jnp.maximum(tile.start, first), jnp.minimum(tile.end, start + length)
         bias, live = _hide(tile, bias, (low <= position) & (position < high)), low < high
     if problem.mask is not None:
         bias = _hide(tile, bias, tile.pairs(problem.mask, times))
+    if problem.mask_mod is not None:
+        bias = _hide(tile, bias, mods.kept(tile, times))
+    if problem.bias_mod is not None:
+        bias = mods.with_own_bias(tile, times, bias)
 
     # Floating-point maxima are far faster on a CPU than `any`.
-    if bias is not None and (problem.bias is not None or problem.mask is not None):
+    hiding = (problem.bias, problem.mask, problem.mask_mod, problem.bias_mod)
+    if bias is not None and any(x is not None for x in hiding):
         live = lax.stop_gradient(bias).max(-1, keepdims=True) != -jnp.inf
     if bias is not None and problem.padded:
         seen = (lax.stop_gradient(bias).max((-3, -2)) != -jnp.inf)[..., None]
@@ -93,9 +100,15 @@ def scale_and_cap(tile: Tile, logits: Array, scale: Scale) -> Array:
     return logits if isinstance(scale, float) and scale == 1 else logits * scale
 
 
-def with_bias(logits: Array, chunk: Chunk) -> Array:
-    """Adds the bias, which also hides keys. A `where` would keep XLA from fusing the softmax."""
-    return logits if chunk.bias is None else logits + chunk.bias
+def adjusted(tile: Tile, logits: Array, chunk: Chunk) -> Array:
+    """Adds the bias, which also hides keys, and applies any score function.
+
+    A `where` would keep XLA from fusing the softmax.
+    """
+    logits = logits if chunk.bias is None else logits + chunk.bias
+    if tile.problem.score_mod is None:
+        return logits
+    return mods.scored(tile, chunk.times, logits, chunk.bias)
 
 
 def dropped(tile: Tile, chunk: Chunk, x: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxops.xla.attention.chunk import (
     Chunk,
+    adjusted,
     capped_products,
     dropped,
     load_queries,
@@ -17,7 +18,6 @@ from jaxops.xla.attention.chunk import (
     operand_dtype,
     pairwise,
     sum_over_keys,
-    with_bias,
 )
 from jaxops.xla.attention.plan import Plan
 from jaxops.xla.attention.problem import Problem
@@ -31,7 +31,7 @@ def forward(problem: Problem, plan: Plan) -> Array:
     """Returns the output."""
 
     def step(tile: Tile, chunk: Chunk, out: Array) -> Array:
-        logits = with_bias(capped_products(tile, *load_queries(tile), chunk), chunk)
+        logits = adjusted(tile, capped_products(tile, *load_queries(tile), chunk), chunk)
         weights = jnp.exp(logits - logits.max(-1, keepdims=True))
         values = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)
         values = lax.optimization_barrier(values / weights.sum(-1, keepdims=True))
@@ -50,7 +50,7 @@ def gradients(
         live = chunk.live if problem.padded else None
         query, scale = load_queries(tile, live)
         capped = capped_products(tile, query, scale, chunk)
-        weights = _exponentials(with_bias(capped, chunk), plan.on_cpu)
+        weights = _exponentials(adjusted(tile, capped, chunk), plan.on_cpu)
         # Dividing the rows' cotangents by their totals saves dividing every weight.
         total = weights.sum(-1, keepdims=True)
         share = lax.optimization_barrier(jnp.where(total == 0, 0, 1 / total))

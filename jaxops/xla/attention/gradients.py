@@ -5,6 +5,7 @@ from jax import Array
 
 from jaxops.core.casts import rounded
 from jaxops.xla.attention.chunk import (
+    adjusted,
     capped_products,
     dropped,
     load_chunk,
@@ -13,7 +14,6 @@ from jaxops.xla.attention.chunk import (
     only,
     operand_dtype,
     pairwise,
-    with_bias,
 )
 from jaxops.xla.attention.online import over_chunks
 from jaxops.xla.attention.plan import Plan
@@ -87,7 +87,7 @@ def _tile_gradients(
         live = chunk.live if problem.padded else None
         rows, d_rows = only(live, query), only(live, d_out)
         capped = capped_products(tile, rows, scale, chunk)
-        p = jnp.exp(with_bias(capped, chunk) - lse)
+        p = jnp.exp(adjusted(tile, capped, chunk) - lse)
         d_p = dropped(tile, chunk, pairwise(tile, d_rows, chunk.value))
         softmax = Softmax(capped, p, p * (d_p - only(live, baseline)))
         return add_chunk(tile, chunk, softmax, rows, scale, d_rows, sums)
@@ -101,7 +101,7 @@ def _rounding_correction(tile: Tile, query: Array, scale: Scale, lse: Array) -> 
 
     def step(first: Index, total: Array) -> Array:
         chunk = load_chunk(tile, first, tile.plan.keys)
-        logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
+        logits = adjusted(tile, capped_products(tile, query, scale, chunk), chunk)
         return total + only(chunk.live, jnp.exp(logits - lse).sum(-1, keepdims=True))
 
     total = jnp.zeros_like(lse)

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.core.sharding import vary_like
-from jaxops.xla.attention import in_place
+from jaxops.xla.attention import in_place, mods
 from jaxops.xla.attention.chunk import (
     Chunk,
+    adjusted,
     capped_products,
     dropped,
     load_chunk,
@@ -22,7 +23,6 @@ from jaxops.xla.attention.chunk import (
     only,
     scale_and_cap,
     sum_over_keys,
-    with_bias,
 )
 from jaxops.xla.attention.plan import Plan, is_decoding
 from jaxops.xla.attention.problem import Problem
@@ -45,8 +45,22 @@ def over_chunks(
     """Folds `step` over the first keys of the chunks that are in the tile's range."""
     (first, end), length = tile.key_span(), tile.plan.keys
     first += skipped
+    if tile.problem.blocks is not None:
+        return _over_open_chunks(tile, step, carry, first, end * enabled)
     count = (tile.plan.chunks or (end - first + length - 1) // length) * enabled
     return lax.fori_loop(0, count, lambda i, carry: step(first + i * length, carry), carry)
+
+
+def _over_open_chunks(
+    tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry, first: Index, end: Index
+) -> Carry:
+    """Does the same, but starts each chunk at the next key whose block the mask leaves open."""
+    find = functools.partial(mods.next_open_key, tile, mods.open_keys(tile))
+
+    def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        return find(state[0] + tile.plan.keys), step(*state)
+
+    return lax.while_loop(lambda state: state[0] < end, body, (find(first), carry))[1]
 
 
 def _over_long_chunks_first(tile: Tile, step: Callable[..., Carry], carry: Carry) -> Carry:
@@ -64,10 +78,14 @@ def _over_chunks_reversibly(
     """Does the same with a fixed number of steps, which reverse mode needs."""
     (first, end), length = tile.key_span(), tile.plan.keys
 
+    flags = None if tile.problem.blocks is None else mods.open_keys(tile)
+
     @jax.checkpoint
     def body(i: Array, carry: Carry) -> Carry:
         start = first + i * length
-        return lax.cond(start < end, lambda: step(start, carry), lambda: carry)
+        key = start if flags is None else mods.next_open_key(tile, flags, start)
+        needed = key < jnp.minimum(start + length, end)
+        return lax.cond(needed, lambda: step(start, carry), lambda: carry)
 
     return lax.fori_loop(0, math.ceil(tile.problem.num_keys / length), body, carry)
 
@@ -97,7 +115,8 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     query, scale = load_queries(tile, scaled=not differentiable)
     softmax = _softmax
     if tile.plan.on_cpu and not is_decoding(query.shape[-2], tile.plan.keys):
-        softmax = _packed_softmax
+        # It needs to know beforehand which rows are all -inf.
+        softmax = _packed_softmax if problem.score_mod is None else _softmax
     elif tile.plan.on_cpu and in_place.suits(query):
         softmax = _softmax_in_place
 
@@ -136,7 +155,7 @@ def _softmax_in_place(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _
 
 def _weigh(tile: Tile, chunk: Chunk, capped: Array) -> tuple[Array, Array, Array]:
     """Returns the largest logit, the sum of the weights, and the weights after dropout."""
-    logits = with_bias(capped, chunk)
+    logits = adjusted(tile, capped, chunk)
     top = lax.stop_gradient(logits).max(-1, keepdims=True)
     weights = jnp.exp(logits - _finite_shift(top))
     return top, weights.sum(-1, keepdims=True), dropped(tile, chunk, weights)
@@ -147,7 +166,7 @@ def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _So
 
     Such a fusion has one result, so the two statistics ride in two more columns of it.
     """
-    logits = with_bias(capped_products(tile, query, scale, chunk), chunk)
+    logits = adjusted(tile, capped_products(tile, query, scale, chunk), chunk)
     top = logits.max(-1, keepdims=True)
     weights = jnp.exp(logits - top)
     weighted = sum_over_keys(tile, dropped(tile, chunk, weights), chunk.value)

@@ -51,7 +51,8 @@ def cpu_plan(problem: Problem) -> Plan:
         plan = Plan(fit_block(problem, keys, tuning.STEP_COPIED // (2 * read)), queries, keys, True)
         small = math.prod(plan.block) * read < tuning.SMALL_DECODING_STEP
         long = tuning.LONG_DECODING_CHUNK
-        return plan._replace(long_keys=long) if small and problem.reach >= 2 * long else plan
+        far = problem.reach >= 2 * long and problem.blocks is None
+        return plan._replace(long_keys=long) if small and far else plan
     longest = min(max(_cpu_side(problem), tuning.SHORTEST_CHUNK), tuning.LONGEST_CHUNK)
     keys = _key_tile(problem, queries, longest)
     return Plan(fit_block(problem, keys, tuning.STEP_LOGITS // (rows * keys)), queries, keys, True)
@@ -60,7 +61,7 @@ def cpu_plan(problem: Problem) -> Plan:
 def fused_forward_plan(problem: Problem) -> Plan | None:
     """Returns a CPU's tiles for `fused.forward`, or None if it does not suit."""
     saves_residual = problem.saving and not has_short_rows(problem)
-    if problem.needs_residual or saves_residual or problem.sinks is not None:
+    if problem.needs_residual or saves_residual or not _may_fuse(problem):
         return None
     stores_logits = problem.dropout_seeds is not None
     plan = _whole_rows(problem, tuning.STEP_LOGITS if stores_logits else tuning.FUSED_LOGITS)
@@ -69,13 +70,17 @@ def fused_forward_plan(problem: Problem) -> Plan | None:
     return None if plan.keys > widest or decoding else plan
 
 
+def _may_fuse(problem: Problem) -> bool:
+    return problem.sinks is None and problem.score_mod is None and problem.blocks is None
+
+
 def has_short_rows(problem: Problem) -> bool:
     """Tells whether `fused.gradients` serves, which reads nothing of the forward pass.
 
     A CPU's forward pass then leaves the log-sum-exp out. The two passes must agree, so there
     nothing counts that `vmap` or sharding may change.
     """
-    if problem.sinks is not None:
+    if not _may_fuse(problem):
         return False
     if problem.on_cpu:
         return _widest(problem) <= tuning.WIDEST_BACKWARD
@@ -125,6 +130,8 @@ def cpu_queries(problem: Problem) -> int:
 
 
 def _cpu_side(problem: Problem) -> int:
+    if problem.blocks is not None:
+        return tuning.BLOCKED_TILE
     if not problem.has_ranges:
         return tuning.UNMASKED_TILE
     fitting = [rows for reach, rows in tuning.SLOPED_TILES.items() if problem.reach <= reach]

@@ -23,6 +23,11 @@ class Problem:
         reach: the most keys that a query sees. In one sequence, n consecutive queries see at
             most n - 1 more between them.
         sloped: whether the range moves from one query to the next.
+        mask_mod, bias_mod, score_mod: `core.mods.Mod`s, which apply in this order. The first two
+            take the indices alone. Each one's `arrays` have the batch axes in front.
+        indices: as in `core.pairs.Pairs.of`.
+        blocks: as in `BlockMask`, with the batch axes.
+        gated: whether JAX will differentiate the functions.
     """
 
     query: Array
@@ -51,6 +56,16 @@ class Problem:
     dropout_rate: float = 0.0
     band: tuple[int, int] | None = None
     saving: bool = False
+    indices: tuple[Array, ...] = ()
+    mask_mod: Any = None
+    mask_arrays: tuple[Array, ...] = ()
+    bias_mod: Any = None
+    bias_arrays: tuple[Array, ...] = ()
+    score_mod: Any = None
+    score_arrays: tuple[Array, ...] = ()
+    blocks: Array | None = None
+    block_size: int = 1
+    gated: bool = False
 
     @property
     def is_tuned(self) -> bool:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.core.arguments import accumulation_dtype
+from jaxops.xla.attention import mods
 from jaxops.xla.attention.chunk import Chunk, dropped, only, sum_over_keys, sum_over_queries
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.tile import Scale, Tile
@@ -18,6 +20,7 @@ class Gradients(NamedTuple):
     value: Array | None
     bias: Array | None
     traced_scale: Array | None
+    closed_over: tuple[Array | None, ...]  # of the score function, or else of the bias function
 
 
 class Softmax(NamedTuple):
@@ -38,7 +41,18 @@ def zero_gradients(problem: Problem) -> Gradients:
         dtype = problem.query.dtype if name == "query" else problem.dtype
         return jnp.zeros(getattr(problem, name).shape, dtype)
 
-    return Gradients(*(zeros(n) if n in problem.wanted else None for n in Gradients._fields))
+    closed_over = tuple(
+        jnp.zeros(x.shape, accumulation_dtype(x.dtype)) if name in problem.wanted else None
+        for name, x in closed_over_arrays(problem).items()
+    )
+    own = {name: zeros(name) if name in problem.wanted else None for name in Gradients._fields[:-1]}
+    return Gradients(**own, closed_over=closed_over)
+
+
+def closed_over_arrays(problem: Problem) -> dict[str, Array]:
+    """Returns those that may have a gradient. Beside a score function, a bias only hides."""
+    name = "bias_arrays" if problem.score_mod is None else "score_arrays"
+    return {f"{name}.{i}": x for i, x in enumerate(getattr(problem, name))}
 
 
 def begin_tile(sums: Gradients, query: Array, dtype: jnp.dtype) -> Gradients:
@@ -72,8 +86,11 @@ def add_chunk(
     sums: Gradients,
 ) -> Gradients:
     """Adds one chunk's share. `query` and `d_out` must be zero where they are padding."""
-    d_query, d_key, d_value, d_bias, d_scale = sums
+    d_query, d_key, d_value, d_bias, d_scale, d_arrays = sums
     d_logits, live = softmax.d_logits, chunk.live if tile.problem.padded else None
+    d_logits, d_arrays = mods.pull_back(
+        tile, chunk.times, softmax.capped, chunk.bias, d_logits, d_arrays
+    )
     if d_bias is not None:
         d_bias = tile.add_pairs(d_bias, chunk.times, only(live, d_logits))
     if (cap := tile.problem.soft_cap) is not None:
@@ -86,4 +103,4 @@ def add_chunk(
     if d_value is not None:
         update = sum_over_queries(tile, dropped(tile, chunk, softmax.weights), d_out)
         d_value = tile.add_keys(d_value, chunk.times, only(chunk.seen, update))
-    return Gradients(d_query, d_key, d_value, d_bias, d_scale)
+    return Gradients(d_query, d_key, d_value, d_bias, d_scale, d_arrays)

@@ -53,6 +53,7 @@ class Tile:
             (i * n, n) for i, n in zip(strands, plan.block, strict=True)
         )
         self._heads = (self._key_heads[0] * problem.group, self._key_heads[1] * problem.group)
+        self.head_region = [*self._batch, self._heads]
         first = jnp.minimum(step * plan.queries, problem.num_queries - plan.queries)
         self.times = (first, plan.queries)
 
@@ -82,7 +83,7 @@ class Tile:
     def queries(self, x: Array) -> Array:
         """Cuts matrices from an array that is shaped like the query."""
         piece = self.head_major(cut(x, self._region(self._heads, self.times)))
-        return self.as_matrices(self._grouped(piece))
+        return self.as_matrices(self.grouped(piece))
 
     def keys(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the key."""
@@ -96,11 +97,11 @@ class Tile:
 
     def pairs(self, x: Array, times: tuple[Index, int]) -> Array:
         """Cuts from an array that is shaped like the bias."""
-        return self._grouped(cut(x, [*self._batch, self._heads, self.times, times]))
+        return self.grouped(cut(x, [*self.head_region, self.times, times]))
 
     def heads(self, x: Array) -> Array:
         """Cuts from `[..., N, 1, x]`."""
-        return self._grouped(cut(x, [*self._batch, self._heads]))
+        return self.grouped(cut(x, self.head_region))
 
     def head_major(self, x: Array) -> Array:
         """Goes between the caller's order of time and heads, and heads first."""
@@ -127,7 +128,7 @@ class Tile:
             update = jnp.where(
                 jnp.tile(self._fresh, (self.problem.group, 1)), update, self.queries(x)
             )
-        update = self.pinned(self.head_major(self._by_head(update)).astype(x.dtype))
+        update = self.pinned(self.head_major(self.by_head(update)).astype(x.dtype))
         return _paste(x, self._region(self._heads, self.times), update)
 
     def add_keys(self, x: Array, times: tuple[Index, int], update: Array) -> Array:
@@ -137,11 +138,15 @@ class Tile:
 
     def add_pairs(self, x: Array, times: tuple[Index, int], update: Array) -> Array:
         """Adds matrices to what `pairs` would cut."""
-        return _add(x, [*self._batch, self._heads, self.times, times], self._by_head(update))
+        return _add(x, [*self.head_region, self.times, times], self.by_head(update))
 
     def add_total(self, x: Array, update: Array) -> Array:
         """Adds the sum of each sequence's matrices to `[..., 1]`."""
-        return _add(x, self._batch, self._by_head(update).sum((-2, -1)))
+        return _add(x, self._batch, self.by_head(update).sum((-2, -1)))
+
+    def add_whole(self, x: Array, update: Array) -> Array:
+        """Adds to all that the tile's sequences have of `x`."""
+        return _add(x, self._batch, update)
 
     def pinned(self, x: Array) -> Array:
         """On a CPU, makes one row-major copy. XLA would else transpose again for each product."""
@@ -153,11 +158,13 @@ class Tile:
     def _region(self, heads: tuple[Index, int], times: tuple[Index, int]) -> Region:
         return [*self._batch, *((heads, times) if self.problem.heads_first else (times, heads))]
 
-    def _grouped(self, x: Array) -> Array:
+    def grouped(self, x: Array) -> Array:
+        """Brings `[..., N, t, x]` to the layout of a cut."""
         group = self.problem.group if x.shape[-3] > 1 else 1
         return x.reshape(*x.shape[:-3], x.shape[-3] // group, group, *x.shape[-2:])
 
-    def _by_head(self, matrices: Array) -> Array:
+    def by_head(self, matrices: Array) -> Array:
+        """Brings whole matrices to `[..., N, t, x]`."""
         return matrices.reshape(*self.plan.block[:-1], -1, self.plan.queries, matrices.shape[-1])
 
 

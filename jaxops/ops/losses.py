@@ -1,0 +1,260 @@
+"""Cross-entropy, of given logits or of a linear layer's."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops.core import arguments
+from jaxops.core.casts import nan_unless, saturate
+from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.entropy import Statistics, join_shards
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.ops.attention.validation import read_soft_cap
+from jaxops.ops.linear import read_layer
+from jaxops.reference import losses as reference
+from jaxops.xla.losses import logits as xla_logits
+from jaxops.xla.losses import products as xla_products
+
+_IGNORED = -1
+
+
+class _Targets(NamedTuple):
+    """An option that is None has no effect."""
+
+    labels: Array  # int32: a class, `_IGNORED`, or the number of classes for a bad label
+    where: Array | None
+    label_smoothing: Array | None
+    z_loss: Array | None
+
+
+def _layout(labels: Array) -> Layout:
+    rows = tuple(f"row{axis}" for axis in range(labels.ndim))
+    operands = {
+        **dict.fromkeys(("logits", "x"), (*rows, None)),
+        **dict.fromkeys(("bias", "classes"), ("class",)),
+        "weight": ("class", None),
+        "labels": rows,
+    }
+    return operands, [rows] * len(Statistics._fields)
+
+
+_OF_LOGITS = Op(reference.of_logits, xla_logits, _layout, "pallas_kernels.cross_entropy")
+_OF_PRODUCTS = Op(
+    reference.of_products,
+    xla_products,
+    _layout,
+    hints=frozenset({"classes", "size"}),
+    walks_batch=True,
+    join=join_shards,
+)
+
+
+@accepts_foreign
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    logits_soft_cap: float | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns each token's loss, which the caller weighs and averages.
+
+    With z the capped logits and s the smoothing, it is
+    `lse(z) - (1 - s) * z[label] - s * mean(z) + z_loss * lse(z)**2`.
+
+    Args:
+        logits: `[..., V]`.
+        labels: integers `[...]`. One out of range raises if it is concrete, and gives NaN if it
+            is traced.
+        where: booleans that broadcast to the labels. A token where it is false is ignored: it
+            gives 0 and no gradient, whatever its label and logits hold.
+        ignore_index: a token with this label is ignored too. None ignores no label.
+        label_smoothing: the share of the target that is spread evenly over all classes.
+        z_loss: the weight of the squared log-sum-exp. Both may be traced scalars.
+        logits_soft_cap: bounds the logits smoothly to plus or minus this.
+        implementation: "pallas", "xla" or "reference"; None takes the first that can.
+
+    Returns:
+        `[...]`, at least float32.
+
+    Example:
+        >>> losses = jaxops.cross_entropy(jnp.array([[1e8, 1e8], [jnp.nan, 0]]), [0, -100])
+        >>> [round(loss, 4) for loss in losses.tolist()]
+        [0.6931, 0.0]
+    """
+    logits = arguments.as_floating(logits, "logits")
+    if logits.ndim == 0 or logits.shape[-1] == 0:
+        raise ValueError(
+            f"logits must have shape [..., V], got {logits.shape}; pass one for each class"
+        )
+    targets = _read_targets(logits.shape, labels, where, ignore_index, label_smoothing, z_loss)
+    cap = read_soft_cap(logits_soft_cap, logits.dtype)
+    return _cross_entropy(logits, targets, soft_cap=cap, implementation=implementation)
+
+
+@accepts_foreign
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    where: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    logits_soft_cap: float | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Is `cross_entropy` of `x @ weight.T + bias`, without ever holding all those logits.
+
+    The logits are at least float32. An ignored token costs no products. The weight may be sharded
+    over its classes, and is not gathered.
+
+    Args:
+        x: `[..., I]`.
+        weight: `[V, I]`, as in `linear`.
+        labels: as in `cross_entropy`.
+        bias: `[V]`. A class with a bias of -inf is never predicted.
+        where: as in `cross_entropy`.
+        ignore_index: likewise.
+        label_smoothing: likewise.
+        z_loss: likewise.
+        logits_soft_cap: likewise.
+        implementation: "xla", or "reference", which holds all logits.
+
+    Example:
+        >>> round(jaxops.linear_cross_entropy(jnp.ones(3), jnp.ones((4, 3)), 2).item(), 4)
+        1.3863
+    """
+    x, weight = arguments.as_floating(x, "x"), arguments.as_floating(weight, "weight")
+    layer = read_layer(x, weight, None if bias is None else arguments.as_real(bias, "bias"))
+    if weight.shape[0] == 0:
+        raise ValueError(f"weight must have a row for each class, got shape {weight.shape}")
+    shape = (*x.shape[:-1], weight.shape[0])
+    targets = _read_targets(shape, labels, where, ignore_index, label_smoothing, z_loss)
+    cap = read_soft_cap(logits_soft_cap, x.dtype, weight.dtype)
+    return _linear_cross_entropy(*layer, targets, soft_cap=cap, implementation=implementation)
+
+
+def _read_targets(
+    shape: tuple[int, ...], labels: Any, where: Any, ignored: Any, smoothing: Any, z_loss: Any
+) -> _Targets:
+    labels, size = arguments.as_integers(labels, "labels"), shape[-1]
+    if labels.shape != shape[:-1]:
+        raise ValueError(
+            f"labels must have shape {shape[:-1]}, one for each row of the logits, got "
+            f"{labels.shape}; pass each token's class as an integer, not one-hot"
+        )
+    if where is not None:
+        known, where = arguments.as_exact(where, "where"), arguments.as_mask(where, "where")
+        arguments.check_broadcasts_to(where.shape, labels.shape, "where", "the labels' shape")
+        where = known if isinstance(known, np.ndarray) else where
+
+    concrete = isinstance(labels, np.ndarray) and isinstance(size, int)
+    xp: Any = np if concrete else jnp
+    classes = saturate(labels, np.int32)
+    classes = xp.where((classes >= 0) & (classes < size), classes, size)
+    if ignored is not None:
+        ignored, limits = arguments.static_int(ignored, "ignore_index"), jnp.iinfo(labels.dtype)
+        if limits.min <= ignored <= limits.max:
+            classes = xp.where(labels == labels.dtype.type(ignored), _IGNORED, classes)
+    if concrete and not isinstance(where, jax.Array):
+        bad = labels[(classes == size) & (True if where is None else where)]
+        if bad.size:
+            raise ValueError(
+                f"labels must lie between 0 and {size - 1}, or equal ignore_index={ignored}, got "
+                f"{bad[0]}; mark padding with ignore_index or where"
+            )
+    factors = _read_factor(smoothing, "label_smoothing", 1), _read_factor(z_loss, "z_loss")
+    return _Targets(classes.astype(np.int32), where, *factors)
+
+
+def _read_factor(given: Any, name: str, most: float = math.inf) -> Any:
+    known = arguments.as_exact(given, name)
+    if arguments.as_real(given, name).ndim:
+        raise ValueError(f"{name} must be one number, got shape {known.shape}; pass a scalar")
+    if not isinstance(known, np.ndarray):
+        return known
+    if not (0 <= known <= most and np.isfinite(known)):
+        bounds = "finite, and 0 or more" if most == math.inf else f"between 0 and {most}"
+        raise ValueError(f"{name} must be {bounds}, got {known}; 0 has no effect")
+    return float(known) or None
+
+
+@compiled
+def _cross_entropy(
+    logits: Array,
+    targets: _Targets,
+    *,
+    soft_cap: float | None,
+    implementation: Implementation | None,
+) -> Array:
+    operands, size = {"logits": logits}, logits.shape[-1]
+    return _loss(
+        _OF_LOGITS, "cross_entropy", operands, size, targets, implementation, soft_cap=soft_cap
+    )
+
+
+@compiled
+def _linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    targets: _Targets,
+    *,
+    soft_cap: float | None,
+    implementation: Implementation | None,
+) -> Array:
+    size = weight.shape[0]
+    classes = jnp.arange(size, dtype=jnp.int32)
+    operands = {"x": x, "weight": weight, "bias": bias, "classes": classes}
+    dtype = arguments.accumulation_dtype(*(a.dtype for a in (x, weight, bias) if a is not None))
+    options = {"soft_cap": soft_cap, "dtype": dtype, "size": size}
+    return _loss(
+        _OF_PRODUCTS, "linear_cross_entropy", operands, size, targets, implementation, **options
+    )
+
+
+def _loss(
+    op: Op,
+    name: str,
+    operands: dict[str, Any],
+    size: int,
+    targets: _Targets,
+    implementation: Implementation | None,
+    /,
+    **options: Any,
+) -> Array:
+    labels, where, smoothing, z_loss = targets
+    labels = labels if where is None else jnp.where(where, labels, _IGNORED)
+    valid = labels != size
+    labels = jnp.where(valid, labels, _IGNORED)
+    options["smoothed"] = smoothing is not None
+    found = Statistics(*run(op, name, operands | {"labels": labels}, implementation, **options))
+
+    peak = lax.stop_gradient(found.peak)
+    gap = peak - found.picked
+    if smoothing is not None:
+        smoothing = jnp.asarray(smoothing, gap.dtype)
+        gap = _times(1 - smoothing, gap) + _times(smoothing, found.shortfall)
+    loss = gap + found.log_total
+    if z_loss is not None:
+        loss += jnp.asarray(z_loss, gap.dtype) * jnp.square(peak + found.log_total)
+    return nan_unless(valid, jnp.where(labels != _IGNORED, loss, 0))
+
+
+def _times(factor: Array, x: Array) -> Array:
+    """A factor of 0 drops an infinite term, as from a class that is ruled out."""
+    return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)

@@ -1,0 +1,42 @@
+"""What a cross-entropy needs of each row of logits, with all of them in memory."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.entropy import Statistics
+
+
+def of_logits(
+    *, logits: Array, labels: Array, smoothed: bool, soft_cap: float | None = None
+) -> Statistics:
+    """A label of -1 marks a row that is ignored."""
+    z = jnp.where(labels[..., None] >= 0, logits.astype(accumulation_dtype(logits.dtype)), 0)
+    if soft_cap is not None:
+        z = soft_cap * jnp.tanh(z / soft_cap)
+    peak = lax.stop_gradient(z).max(-1, keepdims=True)
+    return Statistics(
+        peak[..., 0],
+        jnp.log(jnp.exp(z - peak).sum(-1)),
+        jnp.take_along_axis(z, jnp.maximum(labels, 0)[..., None], -1)[..., 0],
+        (peak - z).mean(-1) if smoothed else jnp.zeros_like(peak[..., 0]),
+    )
+
+
+def of_products(
+    *,
+    x: Array,
+    weight: Array,
+    labels: Array,
+    smoothed: bool,
+    dtype: Any,
+    bias: Array | None = None,
+    soft_cap: float | None = None,
+) -> Statistics:
+    """Does the same for the logits of a linear layer."""
+    logits = jnp.where(labels[..., None] >= 0, x, 0).astype(dtype) @ weight.astype(dtype).T
+    if bias is not None:
+        logits += bias.astype(dtype)
+    return of_logits(logits=logits, labels=labels, smoothed=smoothed, soft_cap=soft_cap)
