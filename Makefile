@@ -8,7 +8,7 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate serve test test-kernels test-gpu test-models lint docs bench
+.PHONY: demo generate serve finetune test test-kernels test-gpu test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
@@ -18,6 +18,9 @@ generate: $(VENV)/has-examples
 
 serve: $(VENV)/has-examples
 	$(RUN) examples/serve.py $(ARGS)
+
+finetune: $(VENV)/has-examples
+	$(RUN) examples/finetune.py $(ARGS)
 
 # Optimizing the machine code takes longer than these tests run. XLA's own passes still apply.
 test: export XLA_FLAGS ?= --xla_backend_optimization_level=0
@@ -35,7 +38,7 @@ test-gpu: $(VENV)-$(CUDA)/ready
 	$(<D)/bin/python -m pytest -v tests/kernels --on-device $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
-	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py tests/serving/test_example.py
+	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py tests/*/test_example.py
 
 lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
 	$(RUN) -m ruff check

@@ -17,6 +17,7 @@ SUITES = (
     "serving",
     "linear",
     "attention",
+    "flex",
     "paging",
     "sampling",
     "losses",

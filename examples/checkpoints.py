@@ -1,6 +1,8 @@
-"""Loads a Hugging Face checkpoint for `models`. What it cannot honour, it refuses by name."""
+"""Loads and saves Hugging Face checkpoints for `models`. What it cannot honour, it refuses."""
 
 import json
+import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import jaxops
@@ -18,6 +20,15 @@ from examples.models import ACTIVATIONS, Gpt2, Llama, Network, Weights
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 # Constants that older checkpoints store beside their weights.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+class _Source(NamedTuple):
+    """One of the checkpoint's tensors, and its rows in one of ours."""
+
+    key: str
+    name: str
+    rows: slice
+    transposed: bool
 
 
 class Model(NamedTuple):
@@ -30,6 +41,8 @@ class Model(NamedTuple):
     context: int
     start_token: int | None  # One that the tokenizer's settings ask for.
     end_tokens: frozenset[int]
+    folder: Path
+    sources: list[_Source]
 
     def encode(self, text: str) -> list[int]:
         """Returns the tokens of `text`, with the special ones that the model expects."""
@@ -46,6 +59,10 @@ class _Config(dict[str, Any]):
 class _Tensors(dict[str, Any]):
     """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
 
+    def __init__(self) -> None:
+        self.keys_in_file: dict[str, str] = {}
+        self.sources: list[_Source] = []
+
     def take(
         self, name: str, *sources: str, bias: bool = False, transposed: bool = False
     ) -> Weights:
@@ -56,10 +73,12 @@ class _Tensors(dict[str, Any]):
                 raise ValueError(
                     f"the checkpoint has no tensor {missing[0]}, which config.json needs"
                 )
-            arrays = [self.pop(f"{source}.{part}") for source in sources]
-            weights[f"{name}.{part}"] = jnp.asarray(
-                np.concatenate([x.T if transposed else x for x in arrays])
-            )
+            keys, ours = [f"{source}.{part}" for source in sources], f"{name}.{part}"
+            arrays, end = [x.T if transposed else x for x in map(self.pop, keys)], 0
+            weights[ours] = jnp.asarray(np.concatenate(arrays))
+            for key, x in zip(keys, arrays, strict=True):
+                rows = slice(end, end := end + len(x))
+                self.sources.append(_Source(self.keys_in_file[key], ours, rows, transposed))
         return weights
 
 
@@ -99,7 +118,23 @@ def load(name: str) -> Model:
         config["n_positions" if kind == "gpt2" else "max_position_embeddings"],
         config["bos_token_id"] if tokenizing.get("add_bos_token") else None,
         frozenset(ends if isinstance(ends, Sequence) else [] if ends is None else [ends]),
+        folder,
+        tensors.sources,
     )
+
+
+def save(model: Model, folder: Path) -> None:
+    """Writes the model's weights as they now are, under the names that they came with."""
+    tensors = {}
+    for key, name, rows, transposed in model.sources:
+        layer = re.search(r"\.(\d+)\.", key)
+        x = np.asarray((model.layers[int(layer[1])] if layer else model.weights)[name])[rows]
+        tensors[key] = np.ascontiguousarray(x.T if transposed else x)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for file in (model.folder / name for name in (*_SETTINGS, "tokenizer.json")):
+        if file.exists():
+            shutil.copyfile(file, folder / file.name)
 
 
 def _read_json(file: Path) -> _Config:
@@ -116,9 +151,9 @@ def _read_tensors(folder: Path) -> _Tensors:
             stored = load_file(file)
         except SafetensorError as error:
             raise ValueError(f"{file} cannot be read: {error}") from None
-        tensors |= {
-            k.removeprefix("transformer.").removeprefix("model."): x for k, x in stored.items()
-        }
+        for key, x in stored.items():
+            short = key.removeprefix("transformer.").removeprefix("model.")
+            tensors[short], tensors.keys_in_file[short] = x, key
     return tensors
 
 

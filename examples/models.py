@@ -1,11 +1,13 @@
 """GPT-2 and Llama on jaxops, for the examples to share. `checkpoints.load` gives their weights.
 
 A network is static, and holds no arrays. The weights keep the type that they were stored in, and
-the arithmetic is float32. Attention is left to the caller, who may keep a cache.
+the arithmetic is float32. Attention is left to the caller, who may keep a cache. A network's
+`ops` may be `examples.stock` in place of jaxops, for a comparison.
 """
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -30,13 +32,13 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _dense(w: Weights, name: str, x: Array) -> Array:
-    return jaxops.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+def _dense(ops: ModuleType, w: Weights, name: str, x: Array) -> Array:
+    return ops.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
 
-def _head(w: Weights, x: Array) -> Array:
+def head(w: Weights) -> Array:
     """A tied model reads its logits off the embedding."""
-    return jaxops.linear(x, w.get("head.weight", w["tokens.weight"]))
+    return w.get("head.weight", w["tokens.weight"])
 
 
 class Gpt2(NamedTuple):
@@ -46,22 +48,24 @@ class Gpt2(NamedTuple):
     head_size: int
     epsilon: float
     activation: str
+    ops: ModuleType = jaxops
 
     def embed(self, w: Weights, tokens: Array, positions: Array) -> Array:
         return _rows(w["tokens.weight"], tokens) + _rows(w["positions.weight"], positions)
 
     def layer(self, w: Weights, x: Array, positions: Array, attend: Attend) -> Array:
-        heads = _dense(w, "qkv", self._norm(w, "attention_norm", x))
+        dense = functools.partial(_dense, self.ops, w)
+        heads = dense("qkv", self.norm(w, "attention_norm", x))
         q, k, v = jnp.split(heads.reshape(*x.shape[:2], -1, self.head_size), 3, axis=2)
-        x += _dense(w, "out", attend(q, k, v, w.get("scale")).reshape(x.shape))
-        hidden = _dense(w, "up", self._norm(w, "mlp_norm", x))
-        return x + _dense(w, "down", ACTIVATIONS[self.activation](hidden))
+        x += dense("out", attend(q, k, v, w.get("scale")).reshape(x.shape))
+        hidden = dense("up", self.norm(w, "mlp_norm", x))
+        return x + dense("down", ACTIVATIONS[self.activation](hidden))
 
     def logits(self, w: Weights, x: Array) -> Array:
-        return _head(w, self._norm(w, "norm", x))
+        return self.ops.linear(self.norm(w, "norm", x), head(w))
 
-    def _norm(self, w: Weights, name: str, x: Array) -> Array:
-        return jaxops.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"], epsilon=self.epsilon)
+    def norm(self, w: Weights, name: str, x: Array) -> Array:
+        return self.ops.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"], epsilon=self.epsilon)
 
 
 class Llama(NamedTuple):
@@ -73,27 +77,29 @@ class Llama(NamedTuple):
     activation: str
     frequencies: tuple[float, ...]
     attention_factor: float
+    ops: ModuleType = jaxops
 
     def embed(self, w: Weights, tokens: Array, positions: Array) -> Array:
         return _rows(w["tokens.weight"], tokens)
 
     def layer(self, w: Weights, x: Array, positions: Array, attend: Attend) -> Array:
-        heads = _dense(w, "qkv", self._norm(w, "attention_norm", x))
+        dense = functools.partial(_dense, self.ops, w)
+        heads = dense("qkv", self.norm(w, "attention_norm", x))
         qk, v = self._split_last(heads.reshape(*x.shape[:2], -1, self.head_size))
         rotation = jaxops.RopeFrequencies(np.array(self.frequencies), self.attention_factor)
-        q, k = self._split_last(jaxops.rope(qk, positions, frequencies=rotation))
-        x += _dense(w, "out", attend(q, k, v, None).reshape(*x.shape[:2], -1))
-        gate, hidden = jnp.split(_dense(w, "up", self._norm(w, "mlp_norm", x)), 2, axis=-1)
-        return x + _dense(w, "down", ACTIVATIONS[self.activation](gate) * hidden)
+        q, k = self._split_last(self.ops.rope(qk, positions, frequencies=rotation))
+        x += dense("out", attend(q, k, v, None).reshape(*x.shape[:2], -1))
+        gate, hidden = jnp.split(dense("up", self.norm(w, "mlp_norm", x)), 2, axis=-1)
+        return x + dense("down", ACTIVATIONS[self.activation](gate) * hidden)
 
     def logits(self, w: Weights, x: Array) -> Array:
-        return _head(w, self._norm(w, "norm", x))
+        return self.ops.linear(self.norm(w, "norm", x), head(w))
 
     def _split_last(self, heads: Array) -> tuple[Array, Array]:
         return heads[:, :, : -self.key_heads], heads[:, :, -self.key_heads :]
 
-    def _norm(self, w: Weights, name: str, x: Array) -> Array:
-        return jaxops.rms_norm(x, w[f"{name}.weight"], epsilon=self.epsilon)
+    def norm(self, w: Weights, name: str, x: Array) -> Array:
+        return self.ops.rms_norm(x, w[f"{name}.weight"], epsilon=self.epsilon)
 
 
 Network = Gpt2 | Llama

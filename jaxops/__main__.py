@@ -49,6 +49,21 @@ def _probes() -> Iterator[_Probe]:
 
         return _Probe(label, attend, [(*rows, 4, 128), *[(120, 16, 2, 128)] * 2], "bfloat16")
 
+    def flex(label: str, size: int, dtype: str, **options: Any) -> _Probe:
+        function = functools.partial(jaxops.flex_attention, **options)
+        return _Probe(label, function, [(2, 400, 4, size), *[(2, 400, 2, size)] * 2], dtype)
+
+    def loss(shape: tuple[int, int], dtype: str, **options: Any) -> _Probe:
+        labels = np.where(np.arange(shape[0]) % 5, np.arange(shape[0]) * 977 % shape[1], -100)
+        function = functools.partial(jaxops.cross_entropy, labels=labels, **options)
+        return _Probe(f"cross_entropy of {list(shape)}", function, [shape], dtype)
+
+    def relative(score: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
+        return score + jnp.asarray(pattern[:, 0, :33])[h, jnp.clip(k - q + 16, 0, 32)]
+
+    def window_and_start(b: Any, h: Any, q: Any, k: Any) -> Any:
+        return (k <= q) & ((q - k < 70) | (k < 20))
+
     def reduction(name: str, shape: tuple[int, ...], axis: int, dtype: str) -> _Probe:
         function = functools.partial(getattr(jaxops, name), axis=axis)
         return _Probe(f"{name} over axis {axis} of {list(shape)}", function, [shape], dtype)
@@ -69,6 +84,9 @@ def _probes() -> Iterator[_Probe]:
     dropout = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0)}
     yield attention("attention, dropout", 256, 384, 64, "float16", **dropout)
     yield attention("attention, a prompt's chunk", 70, 1500, 64, "bfloat16", **position)
+    yield flex("flex attention, a table", 64, "float16", score_mod=relative, is_causal=True)
+    squashed = {"score_mod": lambda score, *_: 3 * jnp.tanh(score), "mask_mod": window_and_start}
+    yield flex("flex attention, both functions", 128, "bfloat16", **squashed)
     yield paged("paged attention, decoding", (3, 1))
     yield paged("paged attention, packed", (80,), query_starts=[0, 1, 71, 74])
     yield paged("paged attention, int8", (3, 1), "int8")
@@ -81,6 +99,8 @@ def _probes() -> Iterator[_Probe]:
     yield reduction("softmax", (70, 3000), 1, "float16")
     yield reduction("log_softmax", (2, 9002), 1, "float32")
     yield reduction("softmax", (70_001,), 0, "float32")
+    yield loss((20, 50257), "bfloat16")
+    yield loss((300, 1003), "float32", label_smoothing=0.1, z_loss=0.01, logits_soft_cap=3.0)
     yield _Probe("layer_norm", jaxops.layer_norm, [(70, 768), (768,), (768,)], "float32")
     yield _Probe("rms_norm", jaxops.rms_norm, [(70, 4096), (4096,)], "bfloat16")
 

@@ -112,6 +112,26 @@ def paged(module, x):
     return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits), keys).astype(x.dtype)
 
 
+def alibi(score, b, h, q, k):
+    return score - abs(q - k) / (h + 9)
+
+
+def with_alibi(x):
+    heads = wide(x).reshape(*x.shape[:2], 2, -1)
+    logits = jnp.einsum("btnh,bsnh->bnts", heads, heads) / heads.shape[-1] ** 0.5
+    weights = jax.nn.softmax(alibi(logits, *jnp.indices(logits.shape, sparse=True)))
+    return jnp.einsum("bnts,bsnh->btnh", weights, heads).astype(x.dtype)
+
+
+def labels_of(x):
+    return np.arange(x.size // WIDTH).reshape(x.shape[:2]) % WIDTH
+
+
+def entropy(logits):
+    picked = jnp.take_along_axis(logits, labels_of(logits)[..., None], -1)[..., 0]
+    return jax.nn.logsumexp(logits, -1) - picked
+
+
 # Ours and the stock formula, each of x [B, T, WIDTH].
 OPS = {
     **{
@@ -149,6 +169,15 @@ OPS = {
         lambda x: x @ MATRIX.astype(x.dtype).T,
     ),
     "attention": (functools.partial(attention, jaxops), functools.partial(attention, jax.nn)),
+    "flex_attention": (
+        lambda x: jaxops.flex_attention(*[x.reshape(*x.shape[:2], 2, -1)] * 3, score_mod=alibi),
+        with_alibi,
+    ),
+    "cross_entropy": (lambda x: jaxops.cross_entropy(x, labels_of(x)), lambda x: entropy(wide(x))),
+    "linear_cross_entropy": (
+        lambda x: jaxops.linear_cross_entropy(x, MATRIX.astype(x.dtype), labels_of(x)),
+        lambda x: entropy(wide(x) @ MATRIX.T),
+    ),
     "rope": (
         lambda x: jaxops.rope(x[:, :, None], np.arange(x.shape[1]))[:, :, 0],
         in_float32(rotated),
@@ -232,5 +261,5 @@ def check_program(name, dtype, place=lambda arrays: arrays):
         used, usual = (p.memory_analysis().temp_size_in_bytes for p in (mine, theirs))
         # A fold leaves up to a quarter of a float32 input.
         copies = 0.25 + (EXTRA_COPIES.get(name, 0) if jax.__version_info__ < (0, 12) else 0)
-        assert used <= 1.25 * usual + copies * 4 * rounded.size
+        assert used <= 1.25 * usual + copies * 4 * rounded.size, (used, usual)
     assert_close(mine(*place(arrays)), expected, dtype)

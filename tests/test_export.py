@@ -96,6 +96,18 @@ def serving(x):
     return jaxops.merge_attention(plain, plain), packed, tokens
 
 
+def training(x):
+    heads, labels = x[:, :, None], jnp.where(x[..., 0] > 0, 2, -100)
+    y = jaxops.flex_attention(
+        *[heads] * 3,
+        score_mod=lambda score, b, h, q, k: score + jnp.tanh(x)[b, k, 0],
+        mask_mod=lambda b, h, q, k: q >= k,
+    )[:, :, 0]
+    return jaxops.cross_entropy(y, labels) + jaxops.linear_cross_entropy(
+        y, x[0, 0] * np.tri(4), labels
+    )
+
+
 def over_time(x):
     ops = (jaxops.max_with_index, jaxops.var, jaxops.vector_norm, jaxops.logsumexp)
     return [op(x, axis=(0, 1)) for op in ops], jaxops.layer_norm(x, axis=1)
@@ -103,7 +115,9 @@ def over_time(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["b, 6, 4", "b, t, 4"])
-@pytest.mark.parametrize("function", [recurrent, crf, decoder, mapped, ports, serving, over_time])
+@pytest.mark.parametrize(
+    "function", [recurrent, crf, decoder, mapped, ports, serving, training, over_time]
+)
 def test_a_symbolic_batch_or_length_with_its_gradient(function, shape, rng):
     def with_gradient(x):
         results, pull = jax.vjp(lambda x: jax.tree.leaves(function(x))[0], x)

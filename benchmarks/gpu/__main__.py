@@ -7,7 +7,7 @@ import os
 import sys
 
 # Each is a module of this package with `run(tiny)`. The sweep, which users never run, comes last.
-SUITES = ("attention", "paging", "reductions", "sweep")
+SUITES = ("attention", "paging", "training", "reductions", "sweep")
 
 
 def main() -> None:

@@ -147,7 +147,8 @@ def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
     for eqn in mod.steps:
         if varying.isdisjoint(eqn.outvars):
             operands = read(values, eqn.invars)
-            if all(isinstance(x, np.ndarray) for x in operands) and not eqn.outvars[0].aval.shape:
+            known = operands and all(isinstance(x, np.ndarray) for x in operands)
+            if known and not eqn.outvars[0].aval.shape:
                 with jax.ensure_compile_time_eval():  # It stays a literal.
                     results = [*map(_known, apply(eqn, operands))]
             else:

@@ -39,8 +39,9 @@ class Call(NamedTuple):
 def forward(call: Call) -> tuple[Array]:
     """Returns the result of `kind`."""
     x, where, kind, axes = call.x, call.where, call.kind, call.axes
-    if kind == "logsumexp" and call.stored and not call.partitioned and _folds_well(x, axes):
-        return (_folded_logsumexp(x, where, axes),)
+    if kind == "logsumexp" and call.stored and not call.partitioned and folds_well(x, axes):
+        peak, log_total = folded_statistics(x, where, axes)
+        return (jnp.where(peak == jnp.inf, jnp.inf, peak + log_total),)
     x = next(separate_copies(x, call.stored))  # Hides a concatenation from `floored`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     limits = jnp.finfo(logits.dtype)
@@ -77,13 +78,14 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Array]) 
     return {"x": masked(dx, where).astype(x.dtype)}
 
 
-def _folds_well(x: Array, axes: tuple[int, ...]) -> bool:
+def folds_well(x: Array, axes: tuple[int, ...]) -> bool:
     """XLA's own fusion is faster along rows that stay in cache."""
     long = any(x.shape[a] >= tuning.FOLDED_LOGSUMEXP_AXIS for a in axes)
     return x.size >= tuning.FOLDED_LOGSUMEXP_SIZE and long and not folding.along_short_rows(x, axes)
 
 
-def _folded_logsumexp(x: Array, where: Array | None, axes: tuple[int, ...]) -> Array:
+def folded_statistics(x: Array, where: Array | None, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Returns each slice's largest element, and its log-sum-exp less that."""
     shape = [n for a, n in enumerate(x.shape) if a not in axes]
     x, where, axes = folding.merge_axes(x, where, axes)
     wide = accumulation_dtype(x.dtype)
@@ -95,4 +97,4 @@ def _folded_logsumexp(x: Array, where: Array | None, axes: tuple[int, ...]) -> A
         return jnp.exp(logits - part.take(peak))
 
     total = folding.fold(jnp.add, x, axes, 0, read)
-    return jnp.where(peak == jnp.inf, jnp.inf, peak + jnp.log(total)).reshape(shape)
+    return peak.reshape(shape), jnp.log(total).reshape(shape)

@@ -140,4 +140,4 @@ LINEAR_STRIP = 2**18
 
 # A chunk of the weight and its gradient stay in cache while the tokens pass. Long tiles of those
 # repay packing the chunk, and short ones end soon after the last token that counts.
-LOSS_CHUNK, LOSS_TILES = 1024, (512, 64)
+LOSS_CHUNK, LOSS_TILES = 2048, (512, 64)

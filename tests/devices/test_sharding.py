@@ -42,6 +42,22 @@ def filtered(logits, **keywords):
     return jnp.exp(jaxops.filter_logits(logits, top_k=200, top_p=0.8, **keywords))
 
 
+def flex(q, k, v, table, ids, **keywords):
+    def score_mod(score, b, h, t, s):
+        return score + table[h, jnp.clip(s - t, -3, 3)] * (b + 1)
+
+    def mask_mod(b, h, t, s):
+        return (ids[b, t] > 1) == (ids[b, s] > 1)
+
+    return jaxops.flex_attention(q, k, v, score_mod=score_mod, mask_mod=mask_mod, **keywords)
+
+
+def labelled(loss, labels, *arrays, **keywords):
+    labels = jnp.where(labels < -1, -100, (10 * labels**2).astype(int) % 30)
+    options = {"label_smoothing": 0.1, "z_loss": 0.01}
+    return loss(*arrays[:2], labels, *arrays[2:], **options, **keywords)
+
+
 PAGED = {"shapes": [(10, 4, 2, 8), (4, 2, 8), (10, 4, 2)], "specs": [HEADS, P(None, "b"), HEADS]}
 
 # The function, its arguments' shapes and specs, and its results' spec.
@@ -88,6 +104,12 @@ CALLS = {
             "result": spec,
         }
         for shape, spec in [((4, 1, 4, 8), HEADS), ((4, 4, 8), P(None, "b"))]
+    },
+    "cross_entropy": {
+        "function": functools.partial(labelled, jaxops.cross_entropy),
+        "shapes": [(4, 6), (4, 6, 30)],
+        "specs": [P("a", "b")] * 2,
+        "result": P("a", "b"),
     },
     "filter_logits": {"function": filtered, "shapes": [(4, 300)], "specs": [ROWS], "result": ROWS},
     "linear": {
@@ -169,6 +191,24 @@ def test_each_device_runs_its_own_shard(name, kind):
         nested=(name, kind) == ("mapped attention", "explicit"),
     )
     assert_close(actual, on_one_device(name))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_score_and_mask_functions_see_global_indices(axis_type):
+    arrays = draw([(4, 40, 4, 8), (4, 300, 2, 8), (4, 300, 2, 8), (4, 7), (4, 300)])
+    function, specs = functools.partial(with_gradients, flex), [*QKV["specs"], P(), P()]
+    actual = run_without_gathering(function, mesh_of(axis_type), arrays, specs)
+    assert_close(actual, quick_jit(function)(*arrays))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_weight_that_is_sharded_by_class_is_not_gathered(axis_type):
+    loss = functools.partial(labelled, jaxops.linear_cross_entropy)
+    arrays, specs = draw([(4, 50), (4, 50, 8), (32, 8), (32,)]), [ROWS, ROWS, P("b"), P("b")]
+    function = functools.partial(with_gradients, loss)
+    actual = run_without_gathering(function, mesh_of(axis_type), arrays, specs)
+    reference = functools.partial(loss, implementation="reference")
+    assert_close(actual, quick_jit(functools.partial(with_gradients, reference))(*arrays))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -5,6 +5,7 @@ A table lies between two marker lines in its page. `TABLES` says what each one c
 
 import functools
 import importlib.metadata
+import math
 import pathlib
 import re
 
@@ -60,6 +61,48 @@ def paged(size, stored=jnp.bfloat16, tokens=None):
     )
 
 
+def _t5_bias(table, score, b, h, q, k):
+    far = 8 + (jnp.log(abs(k - q).clip(8) / 8) / math.log(16) * 8).astype(jnp.int32)
+    return score + table[16 * (k > q) + jnp.where(abs(k - q) < 8, abs(k - q), far.clip(max=15)), h]
+
+
+FLEX = {
+    "ALiBi": lambda _: {"score_mod": lambda s, b, h, q, k: s - 0.5 ** (h + 1) * (q - k)},
+    "T5": lambda table: {"score_mod": functools.partial(_t5_bias, table)},
+    "tanh and a mask": lambda _: {
+        "score_mod": lambda s, b, h, q, k: 30 * jnp.tanh(s / 30),
+        "mask_mod": lambda b, h, q, k: (q - k < 256) | (k < 64),
+    },
+}
+
+
+def _flex_step(name, query, key, value, table):
+    attend = functools.partial(jaxops.flex_attention, **FLEX[name](table), is_causal=True)
+    out, pull = jax.vjp(attend, query, key, value)
+    return pull(out)
+
+
+def flex(name, size):
+    """Does the same as `training`, with the functions of a name in `FLEX`."""
+    table = jax.ShapeDtypeStruct((32, 16), jnp.float32)
+    return functools.partial(_flex_step, name), *training(size)[1:], table
+
+
+def _loss_step(logits, labels):
+    return jax.value_and_grad(lambda x: jaxops.cross_entropy(x, labels).mean())(logits)
+
+
+def loss(classes):
+    """Returns a cross-entropy with its gradient, then its arguments."""
+    shaped = jax.ShapeDtypeStruct
+    return _loss_step, shaped((8192, classes), jnp.bfloat16), shaped((8192,), jnp.int32)
+
+
+def _reduction_rows():
+    yield from slice_cases.resource_rows()
+    yield "H100", "bfloat16 [8192, 49152], axis 1", *loss(49152)
+
+
 def _attention_rows():
     for gpu in compiling.GPUS:
         for size in (64, 128, 256) if gpu in ("H100", "A100") else (128,):
@@ -67,10 +110,12 @@ def _attention_rows():
             yield gpu, f"head size {size}", *decoding(size)
         yield gpu, "head size 128", *paged(128)
         yield gpu, "the same, int8", *paged(128, jnp.int8)
+        for name in FLEX if gpu == "H100" else ():
+            yield gpu, f"head size 128, {name}", *flex(name, 128)
 
 
 # By page: a function that yields (GPU, label, the function to compile, *its arguments).
-TABLES = {"kernels.md": _attention_rows, "reduction-kernels.md": slice_cases.resource_rows}
+TABLES = {"kernels.md": _attention_rows, "reduction-kernels.md": _reduction_rows}
 
 
 def table(rows):

@@ -17,7 +17,8 @@ LENGTH, SIZE = 384, 64
 
 
 def attend(*arrays, **options):
-    return jaxops.dot_product_attention(*arrays, implementation="pallas", **options)
+    function = jaxops.flex_attention if "mask_mod" in options else jaxops.dot_product_attention
+    return function(*arrays, implementation="pallas", **options)
 
 
 @pytest.fixture
@@ -44,8 +45,12 @@ def pairs_in_visited_tiles(visible, queries, keys):
         ({"local_window_size": (30, 0)}, lambda t, s: (s <= t) & (s >= t - 30)),
         ({"key_value_seq_lengths": 130}, lambda t, s: s < 130),
         ({"segment_ids": np.arange(LENGTH) // 128}, lambda t, s: s // 128 == t // 128),
+        (
+            {"mask_mod": lambda b, h, t, s: (t // 128 + s // 128) % 2 == 0},
+            lambda t, s: (t // 128 + s // 128) % 2 == 0,
+        ),
     ],
-    ids=["causal", "window", "padded", "segments"],
+    ids=["causal", "window", "padded", "segments", "mask_mod"],
 )
 # Queries by keys in a tile of the forward, dq and dkv kernels.
 @pytest.mark.parametrize(

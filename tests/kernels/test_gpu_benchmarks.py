@@ -20,11 +20,13 @@ def run(monkeypatch, *arguments):
 
 
 def test_tiny_run(monkeypatch, capsys):
-    run(monkeypatch, "--tiny", "attention", "paging", "sweep")
+    run(monkeypatch, "--tiny", "attention", "paging", "training", "sweep")
     printed = capsys.readouterr().out
     assert all(f"| {kind} | 64 |" in printed for kind in sweep.KINDS)
     assert "causal, backward |" in printed
     assert "prefill, int8 |" in printed
+    assert "| ALiBi, with gradients |" in printed
+    assert "| linear_cross_entropy, with gradients |" in printed
     assert "cuDNN is n/a" not in printed
 
 

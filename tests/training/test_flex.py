@@ -65,7 +65,7 @@ def test_what_the_functions_hide_is_padding(name, implementation, rng):
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 @pytest.mark.parametrize("case", ["logarithm", pytest.param("squashed", marks=pytest.mark.slow)])
 def test_transformations(case, name, rng):
-    arrays = draw(rng, 20, 20 if case == "logarithm" else 260, size=4)
+    arrays = draw(rng, 20, 20 if case == "logarithm" else 270, size=4)
     check_transformation(name, CASES[case].ours, CASES[case].expected, *arrays)
 
 

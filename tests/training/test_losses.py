@@ -42,6 +42,11 @@ def test_cross_entropy(shape, dtype, options, implementation, rng):
     check_cross_entropy(*draw(rng, shape, shape[-1], dtype), implementation, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}])
+def test_logits_that_are_many_enough_to_fold(options, rng):
+    check_cross_entropy(*draw(rng, (11, 50257), 50257, "float32"), "xla", **options)
+
+
 def check_linear(rng, rows, classes, dtype="float32", ignored=0.3, implementation=None, **options):
     x, labels = draw(rng, (*rows, 24), classes, dtype, ignored)
     weight, bias = (rng.normal(size=s).astype(x.dtype) for s in [(classes, 24), classes])

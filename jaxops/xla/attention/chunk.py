@@ -50,7 +50,7 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
     if problem.mask_mod is not None:
         bias = _hide(tile, bias, mods.kept(tile, times))
     if problem.bias_mod is not None:
-        bias = mods.with_own_bias(tile, times, bias)
+        bias = tile.pinned(mods.with_own_bias(tile, times, bias))  # It has several readers.
 
     # Floating-point maxima are far faster on a CPU than `any`.
     hiding = (problem.bias, problem.mask, problem.mask_mod, problem.bias_mod)

@@ -63,7 +63,8 @@ def fused_forward_plan(problem: Problem) -> Plan | None:
     saves_residual = problem.saving and not has_short_rows(problem)
     if problem.needs_residual or saves_residual or not _may_fuse(problem):
         return None
-    stores_logits = problem.dropout_seeds is not None
+    computed = (problem.dropout_seeds, problem.bias_mod, problem.mask_mod)
+    stores_logits = any(x is not None for x in computed)
     plan = _whole_rows(problem, tuning.STEP_LOGITS if stores_logits else tuning.FUSED_LOGITS)
     decoding = is_decoding(problem.group * plan.queries, plan.keys)
     widest = tuning.WIDEST_SLOPED_FORWARD if problem.sloped else tuning.WIDEST_FORWARD

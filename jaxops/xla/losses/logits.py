@@ -9,14 +9,19 @@ from jax import Array, lax
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import rounded
 from jaxops.core.entropy import Statistics
+from jaxops.core.origin import Origin
+from jaxops.xla import softmax
 
 
 class Call(NamedTuple):
-    """The reference's operands and options."""
+    """The reference's operands and options, and their target."""
 
     logits: Array
     labels: Array
     smoothed: bool
+    on_cpu: bool
+    partitioned: bool
+    origin: Origin
     soft_cap: float | None = None
 
 
@@ -31,7 +36,12 @@ class Upstream(NamedTuple):
 
 def forward(call: Call) -> Statistics:
     """Returns the statistics."""
-    found = statistics(_widened(call), call.labels, call.smoothed)
+    z, axes = _widened(call), (call.logits.ndim - 1,)
+    found = statistics(z, call.labels, call.smoothed)
+    stored = call.on_cpu and call.origin is Origin.STORED and not call.partitioned
+    if stored and call.soft_cap is None and softmax.folds_well(z, axes):
+        peak, log_total = softmax.folded_statistics(call.logits, None, axes)
+        found = statistics(z, call.labels, call.smoothed, peak)._replace(log_total=log_total)
     return Statistics(*(jnp.where(call.labels >= 0, x, 0) for x in found))
 
 
@@ -51,16 +61,17 @@ def capped(z: Array, cap: float | None) -> Array:
     return z if cap is None else cap * jnp.tanh(z / cap)
 
 
-def statistics(z: Array, labels: Array, smoothed: bool) -> Statistics:
+def statistics(z: Array, labels: Array, smoothed: bool, peak: Array | None = None) -> Statistics:
     """A label may lie outside these logits, and all of them may be -inf."""
     size = z.shape[-1]
-    peak = jnp.maximum(lax.stop_gradient(z).max(-1, keepdims=True), jnp.finfo(z.dtype).min)
+    if peak is None:
+        peak = jnp.maximum(lax.stop_gradient(z).max(-1), jnp.finfo(z.dtype).min)
     picked = jnp.take_along_axis(z, labels.clip(0, size - 1)[..., None], -1, mode="clip")[..., 0]
     return Statistics(
-        peak[..., 0],
-        jnp.log(jnp.exp(z - peak).sum(-1)),
+        peak,
+        jnp.log(jnp.exp(z - peak[..., None]).sum(-1)),
         jnp.where((labels >= 0) & (labels < size), picked, 0),
-        (peak - z).mean(-1) if smoothed else jnp.zeros_like(picked),
+        (peak[..., None] - z).mean(-1) if smoothed else jnp.zeros_like(picked),
     )
 
 

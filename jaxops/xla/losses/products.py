@@ -52,6 +52,12 @@ def refusal(call: Call) -> str | None:
     return "an axis is empty" if 0 in call.x.shape else None
 
 
+def drawback(call: Call) -> str | None:
+    """Returns why the formula is the better choice, or None."""
+    few = call.size <= call.x.shape[-1]
+    return "the logits are no larger than a packed copy of x" if few else None
+
+
 class _Tokens:
     """The tokens that count, in order and padded to whole tiles."""
 
@@ -77,7 +83,11 @@ class _Tokens:
         for n in self.tiles:
             steps = (stop - first) // n
             body = lambda i, carry, first=first, n=n: step(first + i * n, n, carry)  # noqa: E731
-            carry, first = lax.fori_loop(0, steps, body, carry), first + steps * n
+            if n == len(self.order):  # XLA would move the one tile's products out of a loop.
+                carry = lax.cond(steps > 0, functools.partial(body, 0), lambda x: x, carry)
+            else:
+                carry = lax.fori_loop(0, steps, body, carry)
+            first += steps * n
         return carry
 
 
