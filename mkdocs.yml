@@ -8,6 +8,7 @@ nav:
   - attention.md
   - models.md
   - serving.md
+  - training.md
   - reductions.md
   - sequences.md
   - porting.md

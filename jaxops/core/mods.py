@@ -149,7 +149,8 @@ def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
             operands = read(values, eqn.invars)
             known = operands and all(isinstance(x, np.ndarray) for x in operands)
             if known and not eqn.outvars[0].aval.shape:
-                with jax.ensure_compile_time_eval():  # It stays a literal.
+                # It stays a literal. The default device may be one that can only be compiled for.
+                with jax.ensure_compile_time_eval(), jax.default_device(None):
                     results = [*map(_known, apply(eqn, operands))]
             else:
                 results = apply(eqn, operands)

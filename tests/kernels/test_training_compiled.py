@@ -16,7 +16,7 @@ KERNELS = {"attention_forward", "attention_dq", "attention_dkv"}
 def test_the_functions_compile_into_the_kernels(compile_for, gpu, name, size):
     program = compile_for(gpu, *resources.flex(name, size))
     assert {kernel.name for kernel in program} == KERNELS
-    assert not any(kernel.warnings for kernel in program)
+    assert not any(kernel.spilled_bytes or kernel.warnings for kernel in program)
     assert "4096,4096]" not in program.hlo
 
 
