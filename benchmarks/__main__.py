@@ -22,6 +22,7 @@ SUITES = (
     "sampling",
     "losses",
     "reductions",
+    "order",
     "sequences",
 )
 

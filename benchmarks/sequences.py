@@ -1,4 +1,4 @@
-"""The recurrent layers and the CRF, beside a plain scan and PyTorch."""
+"""The recurrent layers, the CRF and CTC, beside stock JAX and PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 import jaxops
 from benchmarks.harness import Case
 
 STEPS = UNITS = 256
+_STOCK = "stock JAX"
 _FLOORS = {1: 1.7, 32: 0.9}
 
 
@@ -40,7 +42,8 @@ def _scan_gru(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array:
 
 
 def _gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
-    return lambda *inputs: jax.grad(lambda xs: jnp.square(layer(*xs)).sum())(inputs)
+    """Gives the mean of the result's squares, and its gradients."""
+    return lambda *inputs: jax.value_and_grad(lambda xs: jnp.square(layer(*xs)).mean())(inputs)
 
 
 def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
@@ -61,13 +64,13 @@ def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
         f"{layer}, batch {batch}, {STEPS} steps, {UNITS} units" + ", with gradient" * gradient,
         inputs,
         _gradient(ours) if gradient else ours,
-        {"plain scan": _gradient(scan) if gradient else scan},
-        floor=None if gradient else _FLOORS[batch],
+        {_STOCK: _gradient(scan) if gradient else scan},
+        floor=None if gradient else _FLOORS.get(batch),
         torch=("benchmarks.sequences_torch:recurrent", {"layer": layer, "gradient": gradient}),
     )
 
 
-def _scan_viterbi(emissions: Array, transitions: Array) -> tuple[Array, Array]:
+def _scan_viterbi(emissions: Array, transitions: Array) -> Array:
     def forward(alpha: Array, emission: Array) -> tuple[Array, Array]:
         sums = alpha[:, :, None] + transitions
         return sums.max(1) + emission, sums.argmax(1)
@@ -77,7 +80,7 @@ def _scan_viterbi(emissions: Array, transitions: Array) -> tuple[Array, Array]:
 
     alpha, pointers = lax.scan(forward, emissions[:, 0], emissions.swapaxes(0, 1)[1:])
     first, tags = lax.scan(back, alpha.argmax(1), pointers, reverse=True)
-    return jnp.concatenate([first[None], tags]).T, alpha.max(1)
+    return jnp.concatenate([first[None], tags]).T
 
 
 def _crf_inputs(batch: int, tags: int, rng: np.random.Generator) -> list[Any]:
@@ -88,8 +91,8 @@ def _viterbi(batch: int, tags: int, floor: float | None = None) -> Case:
     return Case(
         f"Viterbi, batch {batch}, {STEPS} steps, {tags} tags",
         functools.partial(_crf_inputs, batch, tags),
-        jaxops.crf_decode,
-        {"plain scan": _scan_viterbi},
+        lambda *scores: jaxops.crf_decode(*scores).tags,
+        {_STOCK: _scan_viterbi},
         floor=floor,
         torch=("benchmarks.sequences_torch:viterbi", {}),
     )
@@ -112,8 +115,52 @@ def _likelihood(batch: int, tags: int) -> Case:
         f"CRF likelihood, batch {batch}, {STEPS} steps, {tags} tags, with gradient",
         functools.partial(_crf_inputs, batch, tags),
         _gradient(ours),
-        {"plain scan": _gradient(_scan_log_likelihood)},
-        tolerance=1e-3,  # The plain scan's scores grow with length, and lose digits.
+        {_STOCK: _gradient(_scan_log_likelihood)},
+        floor=4,
+        torch=("benchmarks.sequences_torch:likelihood", {}),
+        tolerance=1e-3,  # The peers' scores grow with length, and lose digits.
+    )
+
+
+def _ctc(batch: int = 16, steps: int = 400, labels: int = 80, classes: int = 32) -> Case:
+    def inputs(rng: np.random.Generator) -> list[Any]:
+        logits = rng.standard_normal((batch, steps, classes), np.float32)
+        return [logits, rng.integers(1, classes, (batch, labels), np.int32)]
+
+    def stock(logits: Array, labels: Array) -> Array:
+        return optax.ctc_loss(logits, jnp.zeros(logits.shape[:2]), labels, jnp.zeros(labels.shape))
+
+    def with_gradient(loss: Callable[..., Array]) -> Callable[..., Any]:
+        return jax.value_and_grad(lambda logits, labels: loss(logits, labels).sum())
+
+    return Case(
+        f"CTC, batch {batch}, {steps} steps, {labels} labels, with gradient",
+        inputs,
+        with_gradient(jaxops.ctc_loss),
+        {_STOCK: with_gradient(stock)},
+        floor=1.3,
+        torch=("benchmarks.sequences_torch:ctc", {}),
+        tolerance=2e-3,  # Likewise.
+    )
+
+
+def _short(batch: int, steps: int = 200, length: int = 50) -> Case:
+    whole = _recurrent("LSTM", batch, gradient=False)
+
+    def inputs(rng: np.random.Generator) -> list[Any]:
+        x, *weights = whole.inputs(rng)
+        return [np.tile(np.array([[length], [steps]], np.int32), batch), x[:, :steps], *weights]
+
+    def layer(which: int, lengths: Array, x: Array, *weights: Any) -> Array:
+        return jaxops.lstm(x, jaxops.LSTMWeights(*weights), lengths=lengths[which]).hidden
+
+    return Case(
+        f"LSTM, batch {batch}, {steps} steps of which {length} count",
+        inputs,
+        functools.partial(layer, 0),
+        {"full lengths": functools.partial(layer, 1)},
+        floor=3,
+        compared=lambda hidden: hidden[:, :length],
     )
 
 
@@ -126,4 +173,4 @@ def cases() -> list[Case]:
         for batch in _FLOORS
     ]
     paths = [_viterbi(32, 32, floor=10), _viterbi(8, 128), _viterbi(256, 8)]
-    return [*layers, *paths, _likelihood(32, 32)]
+    return [*layers, *map(_short, (1, 8, 32)), *paths, _likelihood(32, 32), _ctc()]

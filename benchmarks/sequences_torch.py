@@ -8,7 +8,7 @@ torch: Any = importlib.import_module("torch")
 
 
 def recurrent(x: Any, *weights: Any, layer: str, gradient: bool) -> Callable[[], Any]:
-    """Runs `torch.nn.LSTM` or `GRU`: the hidden states, or the gradients of their squares' sum."""
+    """Runs `torch.nn.LSTM` or `GRU`: the hidden states, or their mean square and gradients."""
     order = [1, 2, 0, 3] if layer == "LSTM" else [1, 0, 2]  # Our gates, in PyTorch's order.
     module = getattr(torch.nn, layer)(x.shape[-1], len(weights[1]), batch_first=True)
     module.bias_hh_l0.requires_grad_(False).zero_()
@@ -20,8 +20,9 @@ def recurrent(x: Any, *weights: Any, layer: str, gradient: bool) -> Callable[[],
     inputs, back = [x.requires_grad_(), *parameters], torch.tensor(order).argsort()
 
     def call() -> list[Any]:
-        d_x, *d_weights = torch.autograd.grad(module(x)[0].square().sum(), inputs)
-        return [d_x, *(_reordered(d, back).t() for d in d_weights)]
+        loss = module(x)[0].square().mean()
+        d_x, *d_weights = torch.autograd.grad(loss, inputs)
+        return [loss, d_x, *(_reordered(d, back).t() for d in d_weights)]
 
     return call
 
@@ -30,19 +31,36 @@ def _reordered(rows: Any, order: Any) -> Any:
     return rows.unflatten(0, (len(order), -1))[order].flatten(0, 1)
 
 
+def _crf(transitions: Any) -> Any:
+    """PyTorch has no CRF of its own. This is the package pytorch-crf."""
+    module = importlib.import_module("torchcrf").CRF(len(transitions), batch_first=True)
+    module.transitions.data = transitions
+    for scores in (module.start_transitions, module.end_transitions):
+        scores.requires_grad_(False).zero_()
+    return module
+
+
 def viterbi(emissions: Any, transitions: Any) -> Callable[[], Any]:
-    """PyTorch has no CRF; this is the loop that its users write."""
+    module = _crf(transitions)
+    return torch.inference_mode()(lambda: torch.tensor(module.decode(emissions)))
 
-    def call() -> Any:
-        alpha, pointers = emissions[:, 0], []
-        for emission in emissions.unbind(1)[1:]:
-            best, pointer = (alpha[:, :, None] + transitions).max(1)
-            alpha = best + emission
-            pointers.append(pointer)
-        score, tag = alpha.max(1)
-        tags = [tag]
-        for pointer in reversed(pointers):
-            tags.append(pointer.gather(1, tags[-1][:, None])[:, 0])
-        return torch.stack(tags[::-1], 1), score
 
-    return torch.inference_mode()(call)
+def likelihood(emissions: Any, transitions: Any) -> Callable[[], Any]:
+    module, tags = _crf(transitions), torch.zeros(emissions.shape[:2], dtype=torch.long)
+
+    def call() -> list[Any]:
+        loss = module(emissions.requires_grad_(), tags, reduction="none").square().mean()
+        return [loss, *torch.autograd.grad(loss, [emissions, module.transitions])]
+
+    return call
+
+
+def ctc(logits: Any, labels: Any) -> Callable[[], Any]:
+    lengths = [torch.full((len(x),), x.shape[1]) for x in (logits, labels)]
+
+    def call() -> list[Any]:
+        log_probs = logits.requires_grad_().log_softmax(2).transpose(0, 1)
+        loss = torch.nn.functional.ctc_loss(log_probs, labels, *lengths, reduction="sum")
+        return [loss, *torch.autograd.grad(loss, logits)]
+
+    return call

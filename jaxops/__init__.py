@@ -15,13 +15,24 @@ from jaxops.ops.attention.multi_head import multi_head_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
 from jaxops.ops.attention.ring import ring_attention
 from jaxops.ops.cache import update_cache, write_pages
-from jaxops.ops.crf import CRFDecodeResult, crf_decode, crf_log_likelihood, crf_marginals
+from jaxops.ops.crf import (
+    CRFDecodeResult,
+    crf_decode,
+    crf_log_likelihood,
+    crf_log_partition,
+    crf_marginals,
+)
+from jaxops.ops.ctc import CTCAlignResult, CTCDecodeResult, ctc_align, ctc_decode, ctc_loss
+from jaxops.ops.cumulative_sum import cumulative_sum
 from jaxops.ops.linear import linear
 from jaxops.ops.losses import cross_entropy, linear_cross_entropy
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
+from jaxops.ops.order import argsort, sort, top_k
 from jaxops.ops.paged_attention import paged_attention
 from jaxops.ops.quantize import Quantized, quantize
 from jaxops.ops.recurrent.layers import GRUResult, LSTMResult, gru, lstm
+from jaxops.ops.recurrent.stack import RNNResult, rnn
+from jaxops.ops.recurrent.stack_weights import RNNWeights
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights
 from jaxops.ops.reductions.extremes import (
     ValuesAndIndices,
@@ -33,7 +44,9 @@ from jaxops.ops.reductions.extremes import (
     min_with_index,
 )
 from jaxops.ops.reductions.reduce_tensor import reduce_tensor
+from jaxops.ops.reductions.segments import segment_reduce
 from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
+from jaxops.ops.reductions.truth import all, any, count_nonzero
 from jaxops.ops.rope import rope
 from jaxops.ops.rope_frequencies import RopeFrequencies, rope_frequencies
 from jaxops.ops.sampling import filter_logits, sample
@@ -47,6 +60,8 @@ __all__ = [
     "AttentionResult",
     "BlockMask",
     "CRFDecodeResult",
+    "CTCAlignResult",
+    "CTCDecodeResult",
     "Choice",
     "Explanation",
     "GRUResult",
@@ -56,16 +71,27 @@ __all__ = [
     "LayerNormResult",
     "MultiHeadAttnWeights",
     "Quantized",
+    "RNNResult",
+    "RNNWeights",
     "RopeFrequencies",
     "ValuesAndIndices",
+    "all",
+    "any",
     "argmax",
     "argmin",
+    "argsort",
     "array_api",
+    "count_nonzero",
     "create_block_mask",
     "crf_decode",
     "crf_log_likelihood",
+    "crf_log_partition",
     "crf_marginals",
     "cross_entropy",
+    "ctc_align",
+    "ctc_decode",
+    "ctc_loss",
+    "cumulative_sum",
     "div_sqrt_dim",
     "dot_product_attention",
     "enums",
@@ -98,13 +124,17 @@ __all__ = [
     "reduce_tensor",
     "ring_attention",
     "rms_norm",
+    "rnn",
     "rope",
     "rope_frequencies",
     "sample",
+    "segment_reduce",
     "softmax",
+    "sort",
     "std",
     "sum",
     "to_kernel_type",
+    "top_k",
     "update_cache",
     "use_implementation",
     "var",

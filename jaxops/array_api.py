@@ -1,14 +1,20 @@
-"""A namespace for the Python Array API standard: jaxops's reductions, and the rest of `jax.numpy`.
+"""A namespace for the Python Array API standard that can also stand in for `jax.numpy`.
 
-`x.__array_namespace__()` still gives `jax.numpy`, so pass this module to code that should use it.
+Its reductions, sorts and running totals are jaxops's, with the arguments of `jax.numpy`. A call
+with an argument that only `jax.numpy` knows, such as `initial`, goes there. So does every other
+name. `x.__array_namespace__()` still gives `jax.numpy`, so pass this module to code that should
+use it.
 
 Example:
     >>> import jaxops.array_api as xp
-    >>> int(xp.argmax(xp.asarray([1.0, 7.0, 4.0])))
+    >>> int(xp.argmax(xp.asarray([1.0, 7.0, 4.0]), 0))
     1
 """
 
+import functools
+import inspect
 import types
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -16,11 +22,75 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops.ops import cumulative_sum as _scans
+from jaxops.ops import order as _order
+from jaxops.ops.reductions import extremes as _extremes
+from jaxops.ops.reductions import statistics as _statistics
+from jaxops.ops.reductions import truth as _truth
 from jaxops.ops.reductions.arguments import total_dtype as _total_dtype
-from jaxops.ops.reductions.extremes import argmax, argmin, max, min
-from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
+from jaxops.ops.reductions.statistics import vector_norm
 
 __array_api_version__ = jnp.__array_api_version__
+
+
+def _standing_in(ours: Callable[..., Array], positional: str) -> Callable[..., Array]:
+    """Gives `ours` the arguments that `jax.numpy` takes by position after the array."""
+    name, own = ours.__name__, inspect.signature(ours).parameters
+    stock = getattr(jnp, name)
+    usual = {key: p.default for key, p in inspect.signature(stock).parameters.items()}
+    first, *keywords = own.values()
+    parameters = [
+        first,
+        *(
+            own[key].replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            if key in own
+            else inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=usual[key])
+            for key in positional.split()
+        ),
+        *(p for p in keywords if p.name not in positional.split()),
+        inspect.Parameter("others", inspect.Parameter.VAR_KEYWORD),
+    ]
+    signature = inspect.Signature(parameters)
+
+    @functools.wraps(ours)
+    def function(*args: Any, **kwargs: Any) -> Array:
+        if "a" in kwargs:  # `jax.numpy` takes the array by that name too.
+            args = (*args, kwargs.pop("a"))
+        given = signature.bind(*args, **kwargs).arguments
+        given |= given.pop("others", {})
+        x = given.pop("x")
+        given = {k: v for k, v in given.items() if k not in usual or v is not usual[k]}
+        if "ddof" in given and "correction" not in given:
+            given["correction"] = given.pop("ddof")
+        if name.endswith("sort") and given.get("axis", -1) is None:
+            x, given["axis"] = jnp.ravel(x), 0
+        if given.keys() <= own.keys():
+            return ours(x, **given)
+        given.pop("implementation", None)
+        return stock(x, **given)
+
+    function.__signature__, function.__module__ = signature, __name__  # type: ignore[attr-defined]
+    return function
+
+
+sum, prod = (
+    _standing_in(op, "axis dtype out keepdims initial where promote_integers")
+    for op in (_statistics.sum, _statistics.prod)
+)
+mean = _standing_in(_statistics.mean, "axis dtype out keepdims")
+var, std = (
+    _standing_in(op, "axis dtype out ddof keepdims") for op in (_statistics.var, _statistics.std)
+)
+max, min = (
+    _standing_in(op, "axis out keepdims initial where") for op in (_extremes.max, _extremes.min)
+)
+argmax, argmin, any, all = (
+    _standing_in(op, "axis out keepdims")
+    for op in (_extremes.argmax, _extremes.argmin, _truth.any, _truth.all)
+)
+count_nonzero = _standing_in(_truth.count_nonzero, "axis keepdims")
+sort, argsort = (_standing_in(op, "axis") for op in (_order.sort, _order.argsort))
+cumulative_sum = _scans.cumulative_sum
 
 linalg = types.ModuleType(f"{__name__}.linalg", "`jax.numpy.linalg` with jaxops's `vector_norm`.")
 vars(linalg).update({k: v for k, v in vars(jnp.linalg).items() if not k.startswith("_")})
@@ -64,4 +134,5 @@ def __dir__() -> list[str]:
 
 
 __all__ = ["argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
+__all__ += ["all", "any", "argsort", "count_nonzero", "cumulative_sum", "sort"]
 __all__ += [name for name in dir(jnp) if not name.startswith("_") and name not in __all__]

@@ -12,9 +12,12 @@ from jaxops.enums.paddle import ACTIVATION_NAMES
 from jaxops.ops import (
     cache,
     crf,
+    ctc,
+    cumulative_sum,
     linear,
     losses,
     normalization,
+    order,
     paged_attention,
     quantize,
     rope,
@@ -22,8 +25,8 @@ from jaxops.ops import (
     softmax,
 )
 from jaxops.ops.attention import dot_product, flex, merge, multi_head, ring
-from jaxops.ops.recurrent import layers
-from jaxops.ops.reductions import extremes, reduce_tensor, statistics
+from jaxops.ops.recurrent import layers, stack
+from jaxops.ops.reductions import extremes, reduce_tensor, segments, statistics, truth
 from jaxops.ports import kaldi, mxnet, paddle
 
 _OWN_OPS: tuple[Callable[..., Any], ...] = (
@@ -31,7 +34,12 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     cache.write_pages,
     crf.crf_decode,
     crf.crf_log_likelihood,
+    crf.crf_log_partition,
     crf.crf_marginals,
+    ctc.ctc_align,
+    ctc.ctc_decode,
+    ctc.ctc_loss,
+    cumulative_sum.cumulative_sum,
     dot_product.dot_product_attention,
     extremes.argmax,
     extremes.argmin,
@@ -49,6 +57,9 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     multi_head.multi_head_attention,
     normalization.layer_norm,
     normalization.rms_norm,
+    order.argsort,
+    order.sort,
+    order.top_k,
     paged_attention.paged_attention,
     quantize.quantize,
     reduce_tensor.reduce_tensor,
@@ -56,15 +67,20 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     rope.rope,
     sampling.filter_logits,
     sampling.sample,
+    segments.segment_reduce,
     softmax.log_softmax,
     softmax.logsumexp,
     softmax.softmax,
+    stack.rnn,
     statistics.mean,
     statistics.prod,
     statistics.std,
     statistics.sum,
     statistics.var,
     statistics.vector_norm,
+    truth.all,
+    truth.any,
+    truth.count_nonzero,
 )
 # A port's public names are its ops, in lower case, and its classes.
 _OPS: Mapping[str, Callable[..., Any]] = {op.__name__: op for op in _OWN_OPS} | {

@@ -168,6 +168,12 @@ class _Warpgroup:
     def inline_store_last_rows(self, ref: Any, value: Any) -> None:
         self.write(ref, value[-ref[1][-1].get_indexer_shape()[0] :])
 
+    def inline_store_last_columns(self, ref: Any, value: Any) -> None:
+        self.write(ref, value[:, -ref[1][-1].get_indexer_shape()[1] :])
+
+    def inline_scan_rows(self, tile: Any) -> Any:
+        return [np.cumsum(tile, 1, tile.dtype)]
+
     def inline_gather_elements(self, ref: Any, indices: Any) -> Any:
         if indices.min() < 0:
             raise IndexError(f"a gather has the index {indices.min()}")

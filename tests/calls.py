@@ -20,7 +20,8 @@ PATTERNS = {
 }
 ONE_ARRAY = (
     "sum prod min max mean var std argmin argmax vector_norm max_with_index min_with_index "
-    "logsumexp softmax log_softmax vrelu videntity vexp vsigmoid vtanh div_sqrt_dim"
+    "logsumexp softmax log_softmax vrelu videntity vexp vsigmoid vtanh div_sqrt_dim "
+    "sort argsort any all count_nonzero"
 )
 WINDOW = {"w": 1, "symmetric": True}
 
@@ -66,6 +67,13 @@ CALLS = {
     "crf_decode": ([[2, 3, 4], [4, 4]], {"lengths": LENGTHS}),
     "crf_log_likelihood": ([[2, 4], LENGTHS, [4, 4]], {}),
     "crf_marginals": ([[2, 4], [4, 4]], {"mask": LENGTHS > 2}),
+    "crf_log_partition": ([[2, 4], [4, 4]], {}),
+    "rnn": ([[2, 3, 4], weights("RNNWeights", "lstm", 4, 2)], {"lengths": LENGTHS}),
+    **dict.fromkeys(["ctc_loss", "ctc_align"], ([[2, 5, 4], LENGTHS], {"label_lengths": 2})),
+    "ctc_decode": ([[2, 3, 4]], {"lengths": LENGTHS}),
+    "top_k": ([[2, 3], 2], {}),
+    "cumulative_sum": ([[2, 3]], {"axis": 1}),
+    "segment_reduce": ([[2, 3], LENGTHS, "norm2"], {"num_segments": 4}),
     "lstmctht": ([[8], [2]], {"peephole": [6]}),
     "lstmc1h1": ([[8]], {}),
     "gruh1": ([[6]], {}),

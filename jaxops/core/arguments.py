@@ -171,6 +171,28 @@ def read_enum(kind: type[E], value: Any, name: str) -> E:
         raise type(error)(f"{name}: {error}") from None
 
 
+def read_dropout(rate: Any, key: Any) -> tuple[float, Array | None]:
+    """Reads `dropout_rate`, and the `dropout_key` if it needs one."""
+    rate = static_float(rate, "dropout_rate")
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must lie in [0, 1), got {rate}; it is the share to drop")
+    if rate == 0:
+        return rate, None
+    if key is None:
+        raise ValueError(
+            f"dropout_rate={rate} needs a dropout_key; pass dropout_key=jax.random.key(seed), "
+            "or dropout_rate=0.0 for inference"
+        )
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == jnp.uint32 and np.ndim(key) == 1):
+        raise TypeError(
+            f"dropout_key must be one PRNG key, got {type(key).__name__} of shape {shape}; "
+            "make one with jax.random.key(seed)"
+        )
+    return rate, key
+
+
 def canonical_axes(axis: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     """Returns `axis` as a sorted tuple of distinct axes from 0 up. None stands for all."""
     if axis is None:

@@ -24,7 +24,7 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
-from jaxops.ops.parameters import as_optional_parameter, as_parameter
+from jaxops.ops.parameters import as_optional_parameter, as_parameter, positive_size
 from jaxops.ops.sequence_batch import (
     allowing_gathers,
     as_lengths,
@@ -36,15 +36,16 @@ from jaxops.reference import crf as reference
 from jaxops.xla.crf import summed_paths, viterbi
 
 
-def _layout(marginals: bool = False) -> dispatch.Layout:
+def _layout(marginals: bool = False, count: int | None = None) -> dispatch.Layout:
     scores, steps = ("batch", None, None), ("batch", None)
     shared = {"transitions": (None, None), "start": (None,), "end": (None,)}
-    outputs = [scores] if marginals else [steps, ("batch",)]
+    outputs = [scores] if marginals else [steps, ("batch",)] if count is None else [scores, steps]
     return {"emissions": scores, "valid": steps, **shared}, outputs
 
 
 _BEST_PATH = dispatch.Op(reference.best_path, viterbi, _layout)
-_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout, opaque=False)
+_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout)
+_BEST_PATHS = dispatch.Op(reference.best_paths, None, _layout)
 
 
 class CRFDecodeResult(NamedTuple):
@@ -70,6 +71,7 @@ def crf_decode(
     end: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    n_best: int | None = None,
     implementation: Implementation | None = None,
 ) -> CRFDecodeResult:
     """Finds the tags y with the highest score, by Viterbi's algorithm.
@@ -88,6 +90,8 @@ def crf_decode(
         lengths: [...]. Later steps are masked.
         mask: boolean, broadcast to [..., T]. A step where it is false is skipped as if it were cut
             out, wherever it lies and even if it holds NaN.
+        n_best: asks for so many paths, the best first: `tags` [..., n, T] and `score` [..., n].
+            Where there are fewer, the rest have tags of -1 and score -inf.
         implementation: "xla" or "reference"; by default the first that can take the call.
 
     Returns:
@@ -102,7 +106,12 @@ def crf_decode(
         ([0, 0, 0], 2.0)
     """
     operands = _read(emissions, transitions, start, end, lengths, mask)
-    return CRFDecodeResult(*_crf(*operands, None, task=_decode, implementation=implementation))
+    count = None if n_best is None else positive_size(n_best, "n_best")
+    if count is not None and count * operands[0].emissions.shape[-1] >= 2**31:
+        raise ValueError(f"n_best times the number of tags must be below {2**31}, got {count}")
+    return CRFDecodeResult(
+        *_crf(*operands, None, task=_decode, count=count, implementation=implementation)
+    )
 
 
 @accepts_foreign
@@ -137,9 +146,35 @@ def crf_log_likelihood(
     """
     scores, lengths, flags = _read(emissions, transitions, start, end, lengths, mask)
     tags = _read_tags(tags, scores.emissions.shape, lengths, mask)
-    return _crf(scores, lengths, flags, tags, task=_log_likelihood, implementation=implementation)[
-        0
-    ]
+    (result,) = _crf(
+        scores, lengths, flags, tags, task=_log_likelihood, implementation=implementation
+    )
+    return result
+
+
+@accepts_foreign
+def crf_log_partition(
+    emissions: ArrayLike,
+    transitions: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns log(sum over y of exp(score(y))), with the score and arguments of `crf_decode`.
+
+    Returns:
+        [...], at least float32. An empty sequence gives 0, and one in which every path is
+        forbidden gives -inf, with a gradient of 0.
+
+    Example:
+        >>> round(float(jnp.exp(jaxops.crf_log_partition(jnp.zeros((3, 2)), jnp.zeros((2, 2))))), 3)
+        8.0
+    """
+    operands = _read(emissions, transitions, start, end, lengths, mask)
+    return _crf(*operands, None, task=_log_partition, implementation=implementation)[0]
 
 
 @accepts_foreign
@@ -225,8 +260,9 @@ def _crf(
     mask: Array | None,
     tags: Array | None,
     *,
-    task: Callable[[_Scores, Array, Any, Implementation | None], Sequence[Array]],
+    task: Callable[..., Sequence[Array]],
     implementation: Implementation | None,
+    count: int | None = None,
 ) -> Sequence[Array]:
     """Runs `task` on one batch axis, with no optional score, no NaN in padding and some step."""
     shape, dtype = scores.emissions.shape, scores.emissions.dtype
@@ -248,8 +284,10 @@ def _crf(
                 (emissions, valid, tags),
             )
         wide_scores, valid, tags = vary_like((_Scores(emissions, *shared), valid, tags))
-        results = task(wide_scores, valid, tags, implementation)
-        results = [y[:, :steps] if y.ndim > 1 else y for y in results]
+        first, *rest = task(wide_scores, valid, count or tags, implementation)
+        if steps == 0 and first.ndim > 1:
+            first = first[:, :0] if task is _marginals else first[..., :0]
+        results = [first, *rest]
         return [y.astype(dtype) if y.dtype == wide else y for y in results]
 
     batched = (
@@ -263,20 +301,42 @@ def _crf(
 
 
 def _decode(
-    scores: _Scores, valid: Array, _: None, implementation: Implementation | None
+    scores: _Scores, valid: Array, count: int | None, implementation: Implementation | None
 ) -> tuple[Array, Array]:
-    operands = lax.stop_gradient(scores)._asdict() | {"valid": valid}
-    tags, score = dispatch.run(_BEST_PATH, "crf_decode", operands, implementation)
+    operands, some = lax.stop_gradient(scores)._asdict() | {"valid": valid}, valid.any(1)
+    if count is None:
+        tags, score = dispatch.run(_BEST_PATH, "crf_decode", operands, implementation)
+        score = _along_path(jnp.where(some, score, 0), scores, valid, tags)
+        return jnp.where(valid, tags, -1), score
+    tags, score = dispatch.run(_BEST_PATHS, "crf_decode", operands, implementation, count=count)
+    # An empty sequence has one path.
+    score = jnp.where(some[:, None], score, jnp.where(jnp.arange(count) == 0, 0, -jnp.inf))
+    used = valid[:, None] & (score != -jnp.inf)[:, :, None]
+    score = jax.vmap(_along_path, (1, None, 1, 1), 1)(score, scores, used, tags)
+    return jnp.where(used, tags, -1), score
 
-    # The score is known already, and only its derivative needs the terms along the path.
+
+def _along_path(score: Array, scores: _Scores, valid: Array, tags: Array) -> Array:
+    """Returns `score`, which is known already. Only its derivative needs the path's terms."""
+
     @with_current_settings
-    def along_path(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         return attach(*primals), _step_scores(tangents[1], *primals[2:]).sum(1)
 
     attach: Any = jax.custom_jvp(lambda score, scores, valid, tags: score)
-    attach.defjvp(along_path)
-    score = attach(jnp.where(valid.any(1), score, 0), scores, valid, tags)
-    return jnp.where(valid, tags, -1), score
+    attach.defjvp(rule)
+    return attach(score, scores, valid, tags)
+
+
+def _log_partition(
+    scores: _Scores, valid: Array, _: None, implementation: Implementation | None
+) -> tuple[Array]:
+    operands = _centred(scores)._asdict() | {"valid": valid}
+    shifts, rest = dispatch.run(
+        _SUMMED_PATHS, "crf_log_partition", operands, implementation, marginals=False
+    )
+    taken_out = (shifts + finite_max(scores.emissions, axis=2)[:, :, 0]).sum(1)
+    return (jnp.where(valid.any(1), taken_out + rest, 0),)
 
 
 def _log_likelihood(

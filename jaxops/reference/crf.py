@@ -3,12 +3,14 @@
 Each step takes out its largest score. The running scores would else outgrow their precision.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.casts import nan_unless
 from jaxops.core.chains import finite_max, log_sum_exp
 
 
@@ -25,6 +27,44 @@ def best_path(
 
     _, tags = lax.scan(back, jnp.broadcast_to(end, last.shape), (alphas, valid.T), reverse=True)
     return tags.T, shifts.sum(1) + (last + end).max(1)
+
+
+def best_paths(
+    *, emissions: Array, valid: Array, transitions: Array, start: Array, end: Array, count: int
+) -> tuple[Array, Array]:
+    """Returns the `count` best paths [B, count, T] and their scores [B, count].
+
+    A state is a tag and the rank of a path among those that end in it, as `tag * count + rank`.
+    """
+    batch, tags = len(emissions), len(transitions)
+    by_state = functools.partial(jnp.repeat, repeats=count, axis=-1)
+
+    def step(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
+        (arriving, last), (emission, valid) = carry, now
+        alpha = arriving + by_state(emission)
+        shift = finite_max(alpha, axis=1)
+        sent, sources = lax.top_k((alpha - shift)[:, None] + by_state(transitions.T), count)
+        new = lax.collapse(sent, 1), alpha - shift
+        carry = jnp.where(valid, new[0], arriving), jnp.where(valid, new[1], last)
+        return carry, (lax.collapse(sources, 1), shift, jnp.isnan(alpha).any(1, keepdims=True))
+
+    def back(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Array]:
+        (later, begun), (sources, valid) = carry, now
+        state = jnp.where(valid & begun, jnp.take_along_axis(sources, later, 1), later)
+        return (state, begun | valid), state // count
+
+    first = jnp.where(jnp.arange(tags * count) % count == 0, by_state(start), -jnp.inf)
+    first, flags = jnp.broadcast_to(first, (batch, tags * count)), valid.T[:, :, None]
+    (_, last), (sources, shifts, nans) = lax.scan(
+        step, (first, first), (emissions.swapaxes(0, 1), flags)
+    )
+    scores, states = lax.top_k(last + by_state(end), count)
+    _, paths = lax.scan(back, (states, jnp.zeros_like(flags[0])), (sources, flags), reverse=True)
+    # A top-k may pass a NaN over.
+    spoilt = (flags & nans).any(0) | jnp.isnan(end).any()
+    spoilt |= jnp.isnan(transitions).any() & (flags.sum(0) > 1)
+    scores += jnp.where(flags, shifts, 0).sum(0)
+    return paths.transpose(1, 2, 0), nan_unless(~spoilt, scores)
 
 
 def summed_paths(

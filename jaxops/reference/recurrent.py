@@ -21,13 +21,15 @@ def layer(
     bias: Array | None = None,
     peephole: Array | None = None,
     candidate_bias: Array | None = None,
+    projection: Array | None = None,
 ) -> tuple[Array, ...]:
     """Returns the hidden states [B, T, D], then the last h, and an LSTM's last c."""
     acts = [ACTIVATIONS[name] for name in activations]
 
     def lstm(z: Array, h: Array, c: Array) -> tuple[Array, ...]:
         peepholes = None if peephole is None else jnp.split(peephole, 3)
-        return lstm_cell(jnp.split(z + h @ weight_h, 4, 1), c, peepholes, *acts)[::-1]
+        c, h = lstm_cell(jnp.split(z + h @ weight_h, 4, 1), c, peepholes, *acts)
+        return h if projection is None else h @ projection, c
 
     def gru(z: Array, h: Array) -> tuple[Array, ...]:
         (zu, zr, zs), (hu, hr, hs) = jnp.split(z, 3, 1), jnp.split(h @ weight_h, 3, 1)

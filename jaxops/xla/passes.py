@@ -37,15 +37,19 @@ def floored(step: Any, x: Array, axes: tuple[int, ...], floor: Any, on_cpu: bool
 
 def redo_unless(valid: Array, result: T, careful: Callable[[], T]) -> T:
     """Returns `result` if all of `valid` is true, and otherwise runs `careful`."""
-    return lax.cond(_all(valid), lambda: result, careful)
+    return lax.cond(largest_in_batch(~valid), careful, lambda: result)
 
 
 @jax.custom_batching.custom_vmap
-def _all(flags: Array) -> Array:
-    return flags.all()
+def largest_in_batch(x: Array) -> Array:
+    """Returns the maximum of flags or counts, over any `vmap` too.
+
+    With one answer for the whole batch a `cond` stays a branch, and a loop keeps one length.
+    Otherwise both sides would run, and each step would select among whole arrays.
+    """
+    return x.max(initial=x.dtype.type(0))
 
 
-@_all.def_vmap
-def _all_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    # With one answer for the whole batch a `cond` stays a branch. Otherwise both sides would run.
-    return _all(flags), False
+@largest_in_batch.def_vmap
+def _(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
+    return largest_in_batch(x), False

@@ -4,6 +4,7 @@ Both ask for the highest cutoff that drops at most some total: of ones, or of pr
 shortlist of the largest logits settles most rows. The rest are found by bisection on its bits.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax import Array, lax
 
 from jaxops.core.moments import masked
 from jaxops.xla import tuning
+from jaxops.xla.order.positions import matrix_top_k
+from jaxops.xla.order.ranks import mirrored
 from jaxops.xla.reductions import folding
 
 
@@ -56,12 +59,7 @@ def forward(call: Call) -> tuple[Array]:
 def _shortlist(x: Array) -> tuple[Array, Array]:
     """Returns the largest logits in falling order, and their positions."""
 
-    def largest(x: Array) -> tuple[Array, Array]:
-        # XLA has a fast top-k for a float32 matrix, but sorts if anything is merged into it.
-        matrix = lax.optimization_barrier(lax.collapse(x[None], 0, -1))
-        best, at = lax.optimization_barrier(lax.top_k(matrix, tuning.SHORTLIST))
-        return best.reshape(*x.shape[:-1], -1), at.reshape(*x.shape[:-1], -1)
-
+    largest = functools.partial(matrix_top_k, k=tuning.SHORTLIST)
     size, parts = x.shape[-1], tuning.ALIASED_PARTS
     length = -(-size // parts)
     if length < parts * tuning.SHORTLIST:
@@ -124,12 +122,8 @@ def _highest_cutoff(
 
 def _rank(x: Array) -> Array:
     """Maps floating-point numbers to consecutive integers in the same order."""
-    return _mirrored(lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.itemsize}")))
+    return mirrored(lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.itemsize}")))
 
 
 def _from_rank(rank: Array, dtype: jnp.dtype) -> Array:
-    return lax.bitcast_convert_type(_mirrored(rank), dtype)
-
-
-def _mirrored(bits: Array) -> Array:
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+    return lax.bitcast_convert_type(mirrored(rank), dtype)

@@ -113,10 +113,23 @@ SHORT_ROW, SHORT_COLUMN = 48, 24
 # From this size and length on, folding a log-sum-exp saves more than its extra passes cost.
 FOLDED_LOGSUMEXP_SIZE, FOLDED_LOGSUMEXP_AXIS = 2**19, 16
 
+# Order and scans.
+
+# A top-k looks first at the maxima of blocks. XLA's maximum of a longer one is not vectorized, and
+# a shorter one leaves too many.
+TOP_K_BLOCKS = (32, 16, 8)
+# A prefix sum over so many elements is written out, as that many loads for each result.
+SCANNED_BLOCK = 8
+# A loop takes rows of at least this many elements one at a time, in a single pass.
+SCANNED_ROW = 512
+
 # Sequences.
 
 # Projecting all of a recurrent layer's inputs first is faster until the result outgrows the cache.
 MOST_PROJECTED_BYTES = 2**24
+# The products outside a recurrent layer's loop are compiled for so many lengths, of which the
+# longest sequence chooses one. On fewer steps there is too little to skip.
+BULK_LENGTHS, FEWEST_SKIPPED_STEPS = 8, 16
 # Up to this many tags, Viterbi's maximum over previous tags is written out as elementwise maxima.
 # They fuse into one vectorized loop, whose compile time grows with the number of tags.
 UNROLLED_TAGS = 64

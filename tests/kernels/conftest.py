@@ -18,6 +18,7 @@ _ON_DEVICE = {
     for x in (
         "attention",
         "cross_entropy",
+        "cumulative_sum",
         "flex",
         "normalization",
         "paged",

@@ -116,3 +116,15 @@ def test_every_plan_is_aligned_and_covers_its_space(shape, itemsize, capability)
         # The last chunk falls to the last block, and no block is left without a tile.
         assert (plan.chunks - 1) // plan.block_chunks == plan.splits - 1
         assert (plan.tile_blocks - 1) * plan.block_tiles < plan.slices // plan.width
+
+
+@pytest.mark.parametrize(
+    ("gpu", "length", "dtype"),
+    [("H100", 4096, "float32"), ("H100", 50257, "bfloat16"), ("A100", 1300, "int32")],
+)
+def test_running_totals_compile_to_one_kernel(compile_for, gpu, length, dtype):
+    totals = functools.partial(jaxops.cumulative_sum, axis=1)
+    program = compile_for(gpu, totals, jax.ShapeDtypeStruct((4097, length), dtype))
+    (kernel,) = program
+    assert (kernel.name, kernel.spilled_bytes, kernel.warnings) == ("cumulative_sum", 0, ())
+    assert program.temporary_bytes == 0

@@ -62,7 +62,10 @@ def test_agrees_with_array_api_strict(name, data):
 
 
 def test_reductions_are_ours_and_the_rest_is_jax_numpy():
-    assert (xp.argmax, xp.linalg.vector_norm) == (jaxops.argmax, jaxops.vector_norm)
+    assert xp.linalg.vector_norm is jaxops.vector_norm
+    assert [choice.op for choice in jaxops.explain(lambda x: xp.argmax(x, 0), np.ones(2))] == [
+        "argmax"
+    ]
     assert (xp.matmul, xp.linalg.svd, xp.fft) == (jnp.matmul, jnp.linalg.svd, jnp.fft)
     assert xp.__array_api_version__ == jnp.__array_api_version__
     assert xp.__array_namespace_info__().default_dtypes()["integral"] == jnp.int32
@@ -77,3 +80,36 @@ def test_types_that_jax_numpy_has_wrong():
     assert (products.dtype, products.tolist()) == (xp.uint64, [16, 256])
     position = xp.searchsorted(xp.asarray([1, 2, 2]), 2, side="right")
     assert (position.dtype, position) == (xp.int64, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs"),
+    [
+        ("sum", [0], {}),
+        ("sum", [None, None, None, True], {}),
+        ("sum", [], {"initial": 5, "where": np.array([True, False, True])}),
+        ("prod", [1, "int32"], {"promote_integers": False}),
+        ("mean", [(0, 1), "float16"], {}),
+        ("var", [], {"ddof": 1}),
+        ("std", [1, None, None, 1, True], {}),
+        ("var", [1], {"correction": 1, "ddof": 0}),
+        ("max", [1], {"initial": 6}),
+        ("min", [0, None, True], {}),
+        ("argmax", [1], {"keepdims": None}),
+        ("argmin", [], {"out": None}),
+        ("any", [0], {"where": np.array([True, False, True])}),
+        ("all", [1, None, True], {}),
+        ("count_nonzero", [0, True], {}),
+        ("sort", [None], {"kind": None, "descending": True}),
+        ("sort", [0], {"stable": False}),
+        ("argsort", [], {"axis": None}),
+        ("argsort", [], {"dtype": "int16"}),
+        ("cumulative_sum", [], {"axis": 1, "dtype": "int8", "include_initial": True}),
+    ],
+)
+def test_it_stands_in_for_jax_numpy(name, args, kwargs):
+    x = np.float32([[3, 0, 7], [0, 0, -2]])
+    actual, expected = (getattr(module, name)(x, *args, **kwargs) for module in (xp, jnp))
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
+    if not args and name != "cumulative_sum":
+        np.testing.assert_array_equal(getattr(xp, name)(a=x, **kwargs), actual)

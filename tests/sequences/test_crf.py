@@ -6,7 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops import crf_decode, crf_log_likelihood, crf_marginals, use_implementation
+from jaxops import (
+    crf_decode,
+    crf_log_likelihood,
+    crf_log_partition,
+    crf_marginals,
+    use_implementation,
+)
 from tests.golden import assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, assert_each_close, check_transformation
 
@@ -235,3 +241,64 @@ def test_bad_arguments(options, error, message):
     good = {"emissions": np.ones((4, 3)), "tags": np.zeros(4, int), "transitions": np.ones((3, 3))}
     with pytest.raises(error, match=message):
         crf_log_likelihood(**good | options)
+
+
+def all_paths(emissions, transitions, start, end, mask):
+    """Returns every path of one sequence, and its score."""
+    kept, n = np.flatnonzero(mask), len(transitions)
+    paths = np.array(list(itertools.product(*(range(n) if used else [-1] for used in mask))))
+    y = paths[:, kept]
+    inner = emissions[kept, y].sum(-1) + transitions[y[:, :-1], y[:, 1:]].sum(-1)
+    return paths, inner + (start[y[:, 0]] + end[y[:, -1]] if kept.size else 0)
+
+
+def test_the_best_few_and_the_partition_function_agree_with_enumeration(rng):
+    masks = np.array(list(itertools.product([False, True], repeat=4)))
+    emissions, transitions, start, end = problem(rng, (16,))
+    transitions[0, 1] = start[2] = -np.inf
+    spoilt = np.where(masks[..., None], emissions, np.nan)
+    options = {"start": start, "end": end, "mask": masks}
+    tags, best = crf_decode(spoilt, transitions, **options, n_best=7)
+    totals = crf_log_partition(spoilt, transitions, **options)
+    for i, mask in enumerate(masks):
+        paths, scores = all_paths(emissions[i], transitions, start, end, mask)
+        order = np.argsort(-scores)[: min(7, np.isfinite(scores).sum())]
+        assert tags[i].tolist() == paths[order].tolist() + [[-1] * 4] * (7 - len(order))
+        assert_close(best[i], np.pad(scores[order], (0, 7 - len(order)), constant_values=-np.inf))
+        assert_close(totals[i], np.logaddexp.reduce(scores))
+
+
+def test_their_gradients(rng):
+    mask = np.array([True, False, True, True])
+
+    def ours(emissions, transitions, start, end):
+        options = {"start": start, "end": end, "mask": mask}
+        best = crf_decode(emissions, transitions, **options, n_best=3).score
+        return best, crf_log_partition(emissions, transitions, **options)
+
+    def expected(*scores):
+        _, scores = all_paths(*scores, mask)
+        return jax.lax.top_k(scores, 3)[0], jax.nn.logsumexp(scores)
+
+    check_transformation("grad", ours, expected, *problem(rng))
+
+
+def test_the_first_of_the_best_few_breaks_ties_as_the_best_does(rng):
+    emissions, transitions = (rng.integers(2, size=s).astype("f") for s in [(9, 30, 4), (4, 4)])
+    few = crf_decode(emissions, transitions, n_best=4)
+    assert_close([y[:, 0] for y in few], crf_decode(emissions, transitions))
+    assert crf_decode(emissions[:, :0], transitions, n_best=2).tags.shape == (9, 2, 0)
+
+
+@pytest.mark.parametrize("gap", [40, 70, 95, 200, 1e4])
+def test_a_path_that_falls_far_behind_may_still_win(gap):
+    """Products of exponentials would lose it, or the rare transition."""
+    emissions = np.float32([[0, -gap], [0, -gap], [-3 * gap, 0]])
+    for transitions in np.float32([[[0, -np.inf], [-np.inf, 0]], [[0, -gap], [-gap, 0]]]):
+        zeros, mask = np.zeros(2, "f"), np.ones(3, bool)
+        with jax.enable_x64(True):
+            exact = lambda *xs: jax.nn.logsumexp(all_paths(*xs, zeros, zeros, mask)[1])  # noqa: B023, E731
+            total, gradients = jax.value_and_grad(exact, (0, 1))(*widened((emissions, transitions)))
+        actual = jax.value_and_grad(crf_log_partition, (0, 1))(emissions, transitions)
+        assert_close(actual, (total, gradients))
+        assert_close(crf_marginals(emissions, transitions), gradients[0])

@@ -278,3 +278,21 @@ def test_a_live_torch_module(name, dtype, bias):
         torch.nn.init.zeros_(parameter)  # The loaded weights are copies.
     tolerance = 100 * torch.finfo(dtype).eps
     torch.testing.assert_close(layer(x, weights, None)[0], expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_steps_that_no_sequence_has_are_skipped(reverse, monkeypatch, rng):
+    taken, advance = [], walk._advance
+
+    def counted(*arguments, **options):
+        jax.debug.callback(lambda: taken.append(1))
+        return advance(*arguments, **options)
+
+    monkeypatch.setattr(walk, "_advance", counted)
+    x, weights, state = problem(rng, "lstm", (3,), steps=201)
+    lengths = np.array([[50, 0, 3], [9, 26, 1]])
+    functions = [functools.partial(f, x, weights, state, reverse=reverse) for f in (layer, oracle)]
+    actual, expected = (jax.vmap(lambda n, f=f: f(lengths=n))(lengths) for f in functions)
+    assert_close(actual, expected)
+    jax.effects_barrier()
+    assert len(taken) == 50

@@ -137,7 +137,7 @@ def read_arguments(
         _read_segment_ids(segment_ids, sizes),
     )
     static_scale, traced_scale = read_scale(scale, query.shape[-1])
-    rate, dropout_key = _read_dropout(dropout_rate, dropout_key)
+    rate, dropout_key = arguments.read_dropout(dropout_rate, dropout_key)
     vectors, form = (*sizes.batch, *key.shape[-3:-1]), "the key's shape without its last axis"
     arrays = Arrays(
         query,
@@ -314,24 +314,3 @@ def read_soft_cap(cap: Any, *dtypes: Any) -> float | None:
     # that has digits left after its point, and one below leaves them all as good as 0.
     bound = math.sqrt(jnp.finfo(arguments.accumulation_dtype(*dtypes)).max)
     return None if cap > bound else max(cap, 1 / bound)
-
-
-def _read_dropout(rate: Any, key: Any) -> tuple[float, Array | None]:
-    rate = arguments.static_float(rate, "dropout_rate")
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate must lie in [0, 1), got {rate}; it is the share to drop")
-    if rate == 0:
-        return rate, None
-    if key is None:
-        raise ValueError(
-            f"dropout_rate={rate} needs a dropout_key; pass dropout_key=jax.random.key(seed), "
-            "or dropout_rate=0.0 for inference"
-        )
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == jnp.uint32 and np.ndim(key) == 1):
-        raise TypeError(
-            f"dropout_key must be one PRNG key, got {type(key).__name__} of shape {shape}; "
-            "make one with jax.random.key(seed)"
-        )
-    return rate, key

@@ -2,7 +2,8 @@
 
 Their implementations take `x` [B, T, M], perhaps flags `valid` [B, T], the state `h` and an LSTM's
 `c` [B, D], and the weights by their names, all of one type. The options are the `cell` ("lstm" or a
-GRU's convention), the names of its `activations`, and `reverse`.
+GRU's convention), the names of its `activations`, and `reverse`. An LSTM may have a `projection`
+[D, P], and `h` is then [B, P]. The valid steps of a sequence are its first.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ _WEIGHTS = {"weight_x": 2, "weight_h": 2, "bias": 1, "peephole": 1, "candidate_b
 
 def _layout(cell: str, saving: bool = False) -> dispatch.Layout:
     sequences, state, by_step = ("batch", None, None), ("batch", None), (None, "batch", None)
-    operands = {"x": sequences, "valid": state, "h": state, "c": state}
+    operands = {"x": sequences, "valid": state, "h": state, "c": state, "projection": (None, None)}
     outputs = [sequences, state, state] if cell == "lstm" else [sequences, state]
     # An LSTM saves two states and one stage of gates; a GRU one state and two stages.
     saved = [by_step] * 3 if saving else []
@@ -109,7 +110,7 @@ def lstm(
         )
     reverse = static_flag(reverse, "reverse")
     operands = _read(x, weights, lengths, initial_state or (None, None))
-    hidden, h, c = _layer(*operands, reverse=reverse, implementation=implementation)
+    hidden, h, c = run_layer(*operands, reverse=reverse, implementation=implementation)
     return LSTMResult(hidden, (h, c))
 
 
@@ -158,7 +159,7 @@ def gru(
     """
     reverse = static_flag(reverse, "reverse")
     operands = _read(x, checked_gru(weights), lengths, (initial_state,))
-    return GRUResult(*_layer(*operands, reverse=reverse, implementation=implementation))
+    return GRUResult(*run_layer(*operands, reverse=reverse, implementation=implementation))
 
 
 def _read(
@@ -178,27 +179,30 @@ def _read(
 
 
 @compiled
-def _layer(
+def run_layer(
     x: Array,
     weights: Any,
     lengths: Array | None,
     state: tuple[Array | None, ...],
+    projection: Array | None = None,
     *,
     reverse: bool,
     implementation: Implementation | None,
 ) -> Sequence[Array]:
+    """Takes checked arguments. Returns the hidden states, and then the last state."""
     batch, steps = x.shape[:-2], x.shape[-2]
     dtype = accumulation_dtype(*(a.dtype for a in jax.tree.leaves((x, weights, state))))
     result_dtypes = [x.dtype, *(x.dtype if s is None else jnp.result_type(x, s) for s in state)]
     is_lstm = isinstance(weights, LSTMWeights)
 
-    def rows(batched: Any, weights: Any) -> list[Array]:
-        x, lengths, state = batched
+    def rows(batched: Any, shared: Any) -> list[Array]:
+        (x, lengths, state), (weights, projection) = batched, shared
         valid = None if lengths is None else within_lengths(lengths, steps)
         # A NaN in the padding would reach the weights' gradient.
         numbers: dict[str, Any] = {"x": masked(x, None if valid is None else valid[..., None])}
         numbers |= zip("hc", state, strict=False)
         numbers |= {name: getattr(weights, name, None) for name in _WEIGHTS}
+        numbers["projection"] = projection
         results = dispatch.run(
             _OP,
             "lstm" if is_lstm else "gru",
@@ -215,7 +219,12 @@ def _layer(
         )
         return [y.astype(to) for y, to in zip(results, result_dtypes, strict=True)]
 
-    shape = (*batch, len(weights.weight_h))
-    state = tuple(jnp.broadcast_to(jnp.zeros((), dtype) if s is None else s, shape) for s in state)
+    sizes = len(weights.weight_h), weights.weight_h.shape[1] // 4  # of h, and of an LSTM's c
+    state = tuple(
+        jnp.broadcast_to(jnp.zeros((), dtype) if s is None else s, (*batch, size))
+        for s, size in zip(state, sizes, strict=False)
+    )
     lengths = None if lengths is None else jnp.broadcast_to(lengths, batch)
-    return over_batch(rows, batch, (x, lengths, state), weights, num_results=1 + len(state))
+    return over_batch(
+        rows, batch, (x, lengths, state), (weights, projection), num_results=1 + len(state)
+    )

@@ -23,6 +23,8 @@ from jaxops.ops.recurrent.activations import activation_name
 
 Convention: TypeAlias = Literal["torch", "paddle", "paddle_origin"]
 _STATIC = {"static": True}
+# Where our gates lie among PyTorch's: input, forget, candidate, output; reset, update, candidate.
+LSTM_ORDER, GRU_ORDER = (2, 0, 1, 3), (1, 0, 2)
 
 
 @serializable
@@ -96,11 +98,10 @@ class LSTMWeights:
             bias_ih: [4D], or None.
             bias_hh: [4D], or None. The two biases are stored as their sum.
         """
-        # PyTorch's order is input, forget, candidate, output.
         weight_x, weight_h, bias_x, bias_h = _read_torch(
-            weight_ih, weight_hh, bias_ih, bias_hh, order=(2, 0, 1, 3)
+            weight_ih, weight_hh, bias_ih, bias_hh, LSTM_ORDER
         )
-        return cls(weight_x, weight_h, _add(bias_x, bias_h))
+        return cls(weight_x, weight_h, add_biases(bias_x, bias_h))
 
 
 @serializable
@@ -184,15 +185,10 @@ class GRUWeights:
             bias_ih: [3D], or None.
             bias_hh: [3D], or None. The gates' two biases are stored as their sum.
         """
-        # PyTorch's order is reset, update, candidate.
         weight_x, weight_h, bias_x, bias_h = _read_torch(
-            weight_ih, weight_hh, bias_ih, bias_hh, order=(1, 0, 2)
+            weight_ih, weight_hh, bias_ih, bias_hh, GRU_ORDER
         )
-        if bias_h is None:
-            return cls(weight_x, weight_h, bias_x)
-        of_gates, of_candidate = jnp.split(bias_h, [2 * len(weight_h)])
-        bias = _add(bias_x, jnp.pad(of_gates, (0, len(weight_h))))
-        return cls(weight_x, weight_h, bias, of_candidate)
+        return cls(weight_x, weight_h, *gru_biases(bias_x, bias_h))
 
 
 def checked_lstm(weights: LSTMWeights) -> LSTMWeights:
@@ -263,13 +259,25 @@ def _read_torch(
         as_optional_parameter(bias_ih, "bias_ih", f"[{rows}]", (height,)),
         as_optional_parameter(bias_hh, "bias_hh", f"[{rows}]", (height,)),
     ]
-    return jax.tree.map(
-        lambda x: jnp.concatenate([x[i * size : (i + 1) * size] for i in order]).T, arrays
-    )
+    return jax.tree.map(lambda x: reordered(x, order).T, arrays)
 
 
-def _add(a: Array | None, b: Array | None) -> Array | None:
+def reordered(x: Array, order: Sequence[int]) -> Array:
+    """Puts the gates along the first axis in another order."""
+    gates = jnp.split(x, len(order))
+    return jnp.concatenate([gates[i] for i in order])
+
+
+def add_biases(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a + b
+
+
+def gru_biases(bias_x: Array | None, bias_h: Array | None) -> tuple[Array | None, Array | None]:
+    """Makes a GRU's `bias` and `candidate_bias` of PyTorch's two, which have our order."""
+    if bias_h is None:
+        return bias_x, None
+    size = len(bias_h) // 3
+    return add_biases(bias_x, jnp.pad(bias_h[: 2 * size], (0, size))), bias_h[2 * size :]
 
 
 def _draw(

@@ -38,7 +38,7 @@ from jaxops.ops.reductions.arguments import (
 from jaxops.ops.reductions.canonical import reduce
 from jaxops.ops.reductions.extremes import ValuesAndIndices, check_index_fits, check_not_empty
 
-_REDUCTIONS = {
+REDUCTIONS = {
     ReduceTensorOp.ADD: reductions.SUM,
     ReduceTensorOp.MUL: reductions.PRODUCT,
     ReduceTensorOp.MIN: reductions.MIN,
@@ -100,7 +100,7 @@ def reduce_tensor(
         10.0
     """
     op, keepdims = read_enum(ReduceTensorOp, op, "op"), static_flag(keepdims, "keepdims")
-    reduction = _REDUCTIONS[op]
+    reduction = REDUCTIONS[op]
     needs_order = reduction in (reductions.MIN, reductions.MAX)
     slices = read_slices(op.name, x, axis, None, real=needs_order)
     if needs_order:
@@ -115,17 +115,17 @@ def reduce_tensor(
         reduction=reduction,
         axes=slices.axes,
         keepdims=keepdims,
-        index_dtype=_read_index_dtype(op, indices, index_dtype, slices),
+        index_dtype=read_index_dtype(op, indices, index_dtype, slices),
         propagate_nan=propagation == NanPropagation.PROPAGATE_NAN or not reduction.picks,
         implementation=implementation,
     )
     return outputs[0] if len(outputs) == 1 else ValuesAndIndices(*outputs)
 
 
-def _read_index_dtype(op: ReduceTensorOp, indices: Any, dtype: Any, slices: Slices) -> DType | None:
+def read_index_dtype(op: ReduceTensorOp, indices: Any, dtype: Any, slices: Slices) -> DType | None:
     if read_enum(ReduceTensorIndices, indices, "indices") == ReduceTensorIndices.NO_INDICES:
         return None
-    if not _REDUCTIONS[op].picks:
+    if not REDUCTIONS[op].picks:
         raise ValueError(
             f"indices exist for MIN, MAX and AMAX only, got op {op.name}; pass indices='no_indices'"
         )
@@ -155,7 +155,7 @@ def _read_previous(previous: Any, slices: Slices, keepdims: bool) -> Array:
     return previous
 
 
-def _value_dtype(reduction: Reduction, dtype: DType) -> DType:
+def value_dtype(reduction: Reduction, dtype: DType) -> DType:
     if reduction.averaged:
         return inexact_dtype(dtype)
     if reduction.takes_root or (dtype.kind == "c" and reduction.order is not None):
@@ -177,7 +177,7 @@ def _blend(
     propagate_nan: bool,
     implementation: Implementation | None,
 ) -> list[Array]:
-    dtype = wide = _value_dtype(reduction, x.dtype)
+    dtype = wide = value_dtype(reduction, x.dtype)
     terms = jax.tree.leaves((alpha, beta, previous))
     blended = dtype
     if terms and jnp.issubdtype(dtype, jnp.inexact):

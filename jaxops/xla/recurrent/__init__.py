@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.autodiff import Operands
-from jaxops.xla.recurrent import stages, walk
+from jaxops.xla.recurrent import gradients, stages, walk
 from jaxops.xla.recurrent.stages import Weights
 
 
@@ -29,6 +29,7 @@ class Call(NamedTuple):
     bias: Array | None = None
     peephole: Array | None = None
     candidate_bias: Array | None = None
+    projection: Array | None = None
     saving: bool = False
 
     @property
@@ -44,6 +45,7 @@ class Call(NamedTuple):
             *stages.arrange(self.cell, self.weights),
             self.reverse,
             is_tuned=self.on_cpu and not self.partitioned,
+            projection=self.projection,
         )
 
 
@@ -54,8 +56,8 @@ def refusal(call: Call) -> str | None:
 
 def forward(call: Call) -> list[Array]:
     """Returns the hidden states and the last state, then if `saving` what `backward` needs."""
-    hidden, last, *saved = walk.forward(call.walk())
-    return [hidden, *last, *(jax.tree.leaves(saved) if call.saving else [])]
+    hidden, last, *saved = walk.forward(call.walk(), call.saving)
+    return [hidden, *last, *jax.tree.leaves(saved)]
 
 
 twin = forward
@@ -66,11 +68,12 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict
     steps = call.walk()
     count = 1 + len(steps.state)
     given = zip(outputs[:count], cotangents, strict=False)
-    d_x, d_state, d_arranged = walk.backward(
+    d_x, d_state, d_arranged, d_projection = gradients.backward(
         steps,
         states=tuple(outputs[count : 2 * count - 1]),
         gates=tuple(outputs[2 * count - 1 :]),
         cotangents=[jnp.zeros_like(y) if d is None else d for y, d in given],
     )
     (d_weights,) = jax.vjp(lambda w: stages.arrange(call.cell, w), call.weights)[1](d_arranged)
-    return {"x": d_x, **dict(zip("hc", d_state, strict=False)), **d_weights._asdict()}
+    of_state = dict(zip("hc", d_state, strict=False))
+    return {"x": d_x, "projection": d_projection, **of_state, **d_weights._asdict()}

@@ -1,7 +1,7 @@
-"""Runs any cell over time, forward and backward."""
+"""Runs any cell over time. On a CPU it stops with the longest sequence."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.xla import tuning
+from jaxops.xla.passes import largest_in_batch
 from jaxops.xla.recurrent.stages import Arrays, Cell, Stage
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Walk(NamedTuple):
     vectors: Arrays  # each [D]
     reverse: bool
     is_tuned: bool  # For a CPU that holds the whole batch.
+    projection: Array | None  # [D, P]: what makes the first state and the outputs narrower
 
     def kept(self, tree: T) -> T:
         """Ends a CPU's fusion, which would else redo the work in each use. A GPU's goes on."""
@@ -34,14 +36,58 @@ class Walk(NamedTuple):
         """On a CPU, transposes in memory. Folded into a product, that takes a slower path."""
         return _transposed(matrix) if self.is_tuned else matrix.T
 
+    def scan(self, step: Callable[..., Any], carry: T, steps: Any, reverse: bool) -> tuple[T, Any]:
+        """Is `lax.scan`, but may leave out the steps that no sequence has. They give zeros."""
+        if (count := self._longest()) is None:
+            return lax.scan(step, carry, steps, reverse=reverse)
 
-def forward(walk: Walk) -> tuple[Any, ...]:
-    """Returns the hidden states [B, T, D] and the last state, then what `backward` needs.
+        def at(t: Any) -> Any:
+            return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, 0, False), steps)
 
-    That is each step's previous state and its stages' gates, [T, B, ...]. XLA drops them where
-    they are not used.
+        def body(i: Array, state: tuple[T, Any]) -> tuple[T, Any]:
+            t = count - 1 - i if reverse else i
+            carry, new = step(state[0], at(t))
+            put = functools.partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
+            return carry, jax.tree.map(put, state[1], new)
+
+        shapes = jax.eval_shape(lambda: step(carry, at(0))[1])
+        zeros = jax.tree.map(lambda y: jnp.zeros((self.x.shape[1], *y.shape), y.dtype), shapes)
+        return lax.fori_loop(0, count, body, (carry, zeros))
+
+    def in_bulk(self, function: Callable[..., tuple[Any, T]], *arrays: Any) -> tuple[Any, T]:
+        """Calls a function of many steps `[T, ...]` on a few more than the longest sequence has.
+
+        It returns arrays of those steps, which are filled up with zeros, and sums over them.
+        """
+        steps = self.x.shape[1]
+        if (count := self._longest()) is None:
+            return function(*arrays)
+
+        def on_first(n: int) -> tuple[Any, T]:
+            by_step, sums = function(*jax.tree.map(lambda x: x[:n], arrays))
+            widths = [(0, steps - n), (0, 0), (0, 0)]
+            return jax.tree.map(lambda y: jnp.pad(y, widths), by_step), sums
+
+        stride = -(-steps // tuning.BULK_LENGTHS)
+        branches = [
+            functools.partial(on_first, min(n, steps))
+            for n in range(stride, steps + stride, stride)
+        ]
+        return lax.switch((count - 1) // stride, branches)
+
+    def _longest(self) -> Array | None:
+        # Any other device would wait for the host at each step of a loop of unknown length.
+        if self.valid is None or not self.is_tuned or self.x.shape[1] < tuning.FEWEST_SKIPPED_STEPS:
+            return None
+        return largest_in_batch(self.valid.sum(1, dtype=jnp.int32))
+
+
+def forward(walk: Walk, saving: bool) -> tuple[Any, ...]:
+    """Returns the hidden states [B, T, D] and the last state, then what a backward pass needs.
+
+    If `saving`, that is each step's previous state and its stages' gates, [T, B, ...].
     """
-    return (_walk_wide if walk.is_tuned and _is_wide(walk) else _walk_narrow)(walk)
+    return (_walk_wide if walk.is_tuned and _is_wide(walk) else _walk_narrow)(walk, saving)
 
 
 def _is_wide(walk: Walk) -> bool:
@@ -53,9 +99,8 @@ def _is_wide(walk: Walk) -> bool:
     return fills_vectors and projected > tuning.MOST_PROJECTED_BYTES
 
 
-def _walk_narrow(walk: Walk) -> tuple[Any, ...]:
+def _walk_narrow(walk: Walk, saving: bool) -> tuple[Any, ...]:
     """Projects all inputs in one product, so that a step reads the recurrent weights alone."""
-    x = walk.x.swapaxes(0, 1)
 
     def step(state: Arrays, now: Any) -> tuple[Arrays, Any]:
         projections, valid = now
@@ -63,23 +108,26 @@ def _walk_narrow(walk: Walk) -> tuple[Any, ...]:
         def gates_of(i: int, fed: Array) -> Array:
             _, weight_h, bias = walk.stages[i]
             product = None if weight_h is None else fed @ weight_h
-            return _sum_present(walk.kept((projections[i], product)), bias)
+            return sum_present(walk.kept((projections[i], product)), bias)
 
         new, hidden, gates = _advance(walk, gates_of, state, walk.vectors, valid, axis=1)
-        return new, (hidden, state, gates)
+        return new, (hidden, state, gates)[: 1 + 2 * saving]
 
-    projections = [None if s.weight_x is None else x @ s.weight_x for s in walk.stages]
+    def project(x: Array) -> tuple[Any, None]:
+        return [None if s.weight_x is None else x @ s.weight_x for s in walk.stages], None
+
+    projections, _ = walk.in_bulk(project, walk.x.swapaxes(0, 1))
     steps = projections, None if walk.valid is None else walk.valid.T[:, :, None]
-    last, (hidden, *saved) = lax.scan(step, walk.state, steps, reverse=walk.reverse)
+    last, (hidden, *saved) = walk.scan(step, walk.state, steps, walk.reverse)
     return hidden.swapaxes(0, 1), last, *saved
 
 
-def _walk_wide(walk: Walk) -> tuple[Any, ...]:
+def _walk_wide(walk: Walk, saving: bool) -> tuple[Any, ...]:
     """Keeps the batch in the minor axis, so that the weights are the left operand of a product.
 
     XLA:CPU repacks the right operand in every call, and here that is the small one.
     """
-    _, x, valid, initial, stages, vectors, reverse, _ = walk
+    _, x, valid, initial, stages, vectors, reverse, *_ = walk
     weights = [_transposed(jnp.concatenate(jax.tree.leaves(stage[:2]))) for stage in stages]
     vectors = tuple(v[:, None] for v in vectors)
 
@@ -95,12 +143,12 @@ def _walk_wide(walk: Walk) -> tuple[Any, ...]:
 
         new, hidden, gates = _advance(walk, gates_of, state, vectors, valid, axis=0)
         outputs = lax.dynamic_update_index_in_dim(outputs, _transposed(hidden), t, 1)
-        return (new, outputs), jax.tree.map(_transposed, (state, gates))
+        return (new, outputs), jax.tree.map(_transposed, (state, gates) if saving else ())
 
     outputs = jnp.zeros((*x.shape[:2], initial[0].shape[1]), x.dtype)
     steps = jnp.arange(x.shape[1]), None if valid is None else valid.T
     first = tuple(map(_transposed, initial)), outputs
-    (last, outputs), saved = lax.scan(step, first, steps, reverse=reverse)
+    (last, outputs), saved = walk.scan(step, first, steps, reverse)
     return outputs, tuple(s.T for s in last), *saved
 
 
@@ -113,73 +161,20 @@ def _advance(
     axis: int,
 ) -> tuple[Arrays, Array, Arrays]:
     """Takes one step with features along `axis`; returns the state, output and stages' gates."""
-    size = state[0].shape[axis]
+    size = state[-1].shape[axis]
     stages: Arrays = ()
     for i in range(len(walk.stages)):
-        fed = walk.cell.feed(_split(stages, size, axis), state[0])
+        fed = walk.cell.feed(split(stages, size, axis), state[0])
         stages += (walk.kept(gates_of(i, fed)),)
-    new = walk.kept(walk.cell.update(_split(stages, size, axis), state, vectors))
+    new = walk.kept(walk.cell.update(split(stages, size, axis), state, vectors))
+    if (projection := walk.projection) is not None:
+        new = (new[0] @ projection if axis else projection.T @ new[0], *new[1:])
     if valid is None:
         return new, new[0], stages
-    return _where(valid, new, state), jnp.where(valid, new[0], 0), stages
+    return select(valid, new, state), jnp.where(valid, new[0], 0), stages
 
 
-def backward(
-    walk: Walk, states: Arrays, gates: Arrays, cotangents: Sequence[Array]
-) -> tuple[Array, Arrays, tuple[tuple[Stage, ...], Arrays]]:
-    """Returns the gradients of x, of the state, and of the stages and vectors.
-
-    The loop finds only those of the states and gates.
-    """
-    cell, x, valid, initial, stages, vectors, reverse, _ = walk
-    size = initial[0].shape[1]
-    transposed = [None if s.weight_h is None else walk.transposed(s.weight_h) for s in stages]
-
-    def step(carry: tuple[Arrays, Arrays], now: Any) -> tuple[Any, Arrays]:
-        d_state, d_vectors = carry
-        state, gates, d_hidden, valid = walk.kept(now)
-        d_new = (d_state[0] + d_hidden, *d_state[1:])
-        if valid is not None:
-            d_new = tuple(jnp.where(valid, d, 0) for d in d_new)
-        pull = jax.vjp(cell.update, _split(gates, size), state, vectors)[1]
-        d_blocks, d_old, d_more = walk.kept(pull(d_new))
-
-        d_gates: Arrays = ()
-        for i, weight in reversed(list(enumerate(transposed))):
-            earlier = _split(gates[:i], size)
-            d_blocks, own = d_blocks[: len(earlier)], d_blocks[len(earlier) :]
-            d_gates = (jnp.concatenate(own, axis=1), *d_gates)
-            if weight is not None:
-                d_earlier, d_h = jax.vjp(cell.feed, earlier, state[0])[1](d_gates[0] @ weight)
-                d_blocks, d_old = _add(d_blocks, d_earlier), (d_old[0] + d_h, *d_old[1:])
-        d_old = d_old if valid is None else _where(valid, d_old, d_state)
-        return (d_old, _add(d_vectors, d_more)), d_gates
-
-    first = tuple(cotangents[1:]), tuple(map(jnp.zeros_like, vectors))
-    flags = None if valid is None else valid.T[:, :, None]
-    steps = states, gates, cotangents[0].swapaxes(0, 1), flags
-    (d_initial, d_vectors), d_gates = lax.scan(step, first, steps, reverse=not reverse)
-
-    def weight_gradient(fed: Array, d: Array) -> Array:
-        if not walk.is_tuned:
-            return jnp.einsum("tbi,tbo->io", fed, d)
-        return _transposed(lax.collapse(fed, 0, 2)) @ lax.collapse(d, 0, 2)
-
-    d_stages, d_inputs = [], []
-    for i, ((weight_x, weight_h, bias), d) in enumerate(zip(stages, d_gates, strict=True)):
-        fed = cell.feed(_split(gates[:i], size), states[0])
-        d_inputs.append(None if weight_x is None else d @ walk.transposed(weight_x))
-        d_stages.append(
-            Stage(
-                None if weight_x is None else weight_gradient(x.swapaxes(0, 1), d),
-                None if weight_h is None else weight_gradient(fed, d),
-                None if bias is None else d.sum((0, 1)),
-            )
-        )
-    return _sum_present(d_inputs).swapaxes(0, 1), d_initial, (tuple(d_stages), d_vectors)
-
-
-def _split(stages: Arrays, size: int, axis: int = -1) -> Arrays:
+def split(stages: Arrays, size: int, axis: int = -1) -> Arrays:
     """Cuts the stages' gates into one array for each gate."""
     return tuple(g for z in stages for g in jnp.split(z, z.shape[axis] // size, axis))
 
@@ -188,13 +183,9 @@ def _transposed(matrix: Array) -> Array:
     return lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
 
 
-def _sum_present(*terms: Any) -> Array:
+def sum_present(*terms: Any) -> Array:
     return functools.reduce(jnp.add, jax.tree.leaves(terms))
 
 
-def _add(a: Arrays, b: Arrays) -> Arrays:
-    return jax.tree.map(jnp.add, a, b)
-
-
-def _where(valid: Array, a: Arrays, b: Arrays) -> Arrays:
+def select(valid: Array, a: Arrays, b: Arrays) -> Arrays:
     return jax.tree.map(functools.partial(jnp.where, valid), a, b)

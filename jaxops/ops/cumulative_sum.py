@@ -1,0 +1,77 @@
+"""Running totals."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.core import dispatch
+from jaxops.core.arguments import as_array, canonical_axes, static_flag, static_int
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.ops.reductions.arguments import DType, axis_labels, read_dtype, total_dtype
+from jaxops.reference import cumulative_sum as reference
+from jaxops.xla import cumulative_sum as xla
+
+
+def _layout(x: Array, axis: int) -> dispatch.Layout:
+    labels, _ = axis_labels(x.ndim, (axis,))
+    return {"x": labels}, [labels]
+
+
+_OP = dispatch.Op(
+    reference.cumulative_sum, xla, _layout, "pallas_kernels.cumulative_sum", walks_batch=True
+)
+
+
+@accepts_foreign
+def cumulative_sum(
+    x: ArrayLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns the running totals along an axis. Half-precision numbers accumulate in float32.
+
+    Args:
+        x: an array of any numeric or boolean type.
+        axis: the axis to sum along. A vector needs none.
+        dtype: as in `sum`.
+        include_initial: whether a total of 0 comes first.
+        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+
+    Example:
+        >>> jaxops.cumulative_sum(jnp.array([1, 2, 3]), include_initial=True).tolist()
+        [0, 1, 3, 6]
+    """
+    x = as_array(x, "x")
+    if x.ndim == 0 or (axis is None and x.ndim > 1):
+        raise ValueError(
+            f"x must be a vector or come with an axis, got shape {x.shape} and {axis=}"
+        )
+    (axis,) = canonical_axes(0 if axis is None else static_int(axis, "axis"), x.ndim)
+    return _cumulative_sum(
+        x,
+        axis=axis,
+        dtype=total_dtype(x.dtype) if dtype is None else read_dtype(dtype, "dtype"),
+        include_initial=static_flag(include_initial, "include_initial"),
+        implementation=implementation,
+    )
+
+
+@compiled
+def _cumulative_sum(
+    x: Array,
+    *,
+    axis: int,
+    dtype: DType,
+    include_initial: bool,
+    implementation: Implementation | None,
+) -> Array:
+    (totals,) = dispatch.run(
+        _OP, "cumulative_sum", {"x": x.astype(dtype)}, implementation, axis=axis
+    )
+    return jnp.pad(totals, [(int(include_initial and a == axis), 0) for a in range(x.ndim)])

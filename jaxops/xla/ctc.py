@@ -1,0 +1,119 @@
+"""The sum over CTC's paths, with the blanks and the labels in arrays of their own.
+
+A blank then has two sources and so has a label, one of which is the blank's sum. That makes two
+exponentials for each label, where the textbook's form takes six. Its backward pass takes none.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.chains import finite_max
+
+
+class Call(NamedTuple):
+    """The reference's operands and options."""
+
+    log_probs: Array
+    labels: Array
+    lengths: Array
+    label_lengths: Array
+    blank: int
+    saving: bool = False
+
+
+def refusal(call: Call) -> str | None:
+    """Returns why there is no loop to tune, or None."""
+    return "an axis is empty" if 0 in (call.log_probs.size, call.labels.size) else None
+
+
+def forward(call: Call) -> tuple[Array, ...]:
+    """Returns the log-likelihood.
+
+    If `saving`, it adds the share of each sum that comes from its first source: for the blanks and
+    for the labels at each step, [T, B, U + 1], and for the end [B].
+    """
+    labels, may_skip = _places(call)
+    place, count = jnp.arange(labels.shape[1]), call.label_lengths[:, None]
+    emitted = jnp.take_along_axis(call.log_probs, labels[:, None], 2, mode="promise_in_bounds")
+    emitted = jnp.where((place < count)[:, None], emitted, -jnp.inf)
+
+    def step(state: tuple[Array, Array], now: Any) -> tuple[Any, Any]:
+        (blanks, own), (of_blank, of_labels, valid) = state, now
+        arrived, stayed_blank = lax.optimization_barrier(_add(blanks, _earlier(own)))
+        new, stayed = _add(own, jnp.where(may_skip, arrived, blanks))
+        new, stayed = lax.optimization_barrier((new + of_labels, stayed))
+        arrived += of_blank
+        shift = jnp.where(valid, finite_max(jnp.maximum(arrived, new), axis=1), 0)
+        state = jnp.where(valid, arrived - shift, blanks), jnp.where(valid, new - shift, own)
+        return state, (shift[:, 0], stayed_blank, stayed)[: 1 + 2 * call.saving]
+
+    nothing = jnp.full(labels.shape, -jnp.inf, emitted.dtype)
+    steps = call.log_probs[:, :, call.blank].T[:, :, None], emitted.swapaxes(0, 1), _valid(call)
+    (blanks, own), (shifts, *shares) = lax.scan(
+        step, (jnp.where(place == 0, 0, nothing), nothing), steps
+    )
+    rest, in_blank = _add(
+        *(jnp.take_along_axis(x, count, 1)[:, 0] for x in (blanks, _earlier(own)))
+    )
+    return shifts.sum(0) + rest, *shares, *[in_blank] * call.saving
+
+
+def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
+    """Sends each state's probability back to its sources, by their shares."""
+    (total, *shares, in_blank), (labels, may_skip) = outputs, _places(call)
+    d_total = jnp.zeros_like(total) if cotangents[0] is None else cotangents[0]
+
+    def step(state: tuple[Array, Array], now: Any) -> tuple[Any, Any]:
+        (blanks, own), (stayed_blank, stayed, valid) = state, now
+        moved = own * (1 - stayed)
+        arrived = blanks + jnp.where(may_skip, moved, 0)
+        old_blanks = arrived * stayed_blank + jnp.where(may_skip, 0, moved)
+        old = own * stayed + _later(arrived * (1 - stayed_blank))
+        return (jnp.where(valid, old_blanks, blanks), jnp.where(valid, old, own)), state
+
+    at_end = (jnp.arange(labels.shape[1]) == call.label_lengths[:, None]) & (total != -jnp.inf)[
+        :, None
+    ]
+    last = (
+        jnp.where(at_end, in_blank[:, None], 0),
+        _later(jnp.where(at_end, 1 - in_blank[:, None], 0)),
+    )
+    _, (blanks, own) = lax.scan(step, last, (*shares, _valid(call)), reverse=True)
+    return {"log_probs": _by_class(call, labels, blanks.sum(2), own) * d_total[:, None, None]}
+
+
+def _by_class(call: Call, labels: Array, blanks: Array, own: Array) -> Array:
+    """Adds up the probabilities [T, B] of blanks and [T, B, U + 1] of labels. Rows scatter fast."""
+    batch, steps, classes = call.log_probs.shape
+    own = lax.optimization_barrier(own.transpose(1, 2, 0))
+    sums = jnp.zeros((batch, classes, steps), own.dtype).at[:, call.blank].set(blanks.T)
+    sums = sums.at[jnp.arange(batch)[:, None], labels].add(own, mode="promise_in_bounds")
+    return jnp.where(_valid(call), sums.transpose(2, 0, 1), 0).swapaxes(0, 1)
+
+
+def _places(call: Call) -> tuple[Array, Array]:
+    """Returns the labels with one to spare, and which may follow the one before with no blank."""
+    labels = jnp.pad(call.labels, [(0, 0), (0, 1)], constant_values=call.blank)
+    return labels, labels != jnp.roll(labels, 1, 1)
+
+
+def _valid(call: Call) -> Array:
+    return (jnp.arange(call.log_probs.shape[1])[:, None] < call.lengths)[:, :, None]
+
+
+def _add(a: Array, b: Array) -> tuple[Array, Array]:
+    """Returns log(exp(a) + exp(b)), and the share of `a` in that sum."""
+    top = jnp.maximum(a, b)
+    ratio = jnp.exp(jnp.minimum(a, b) - jnp.where(top == -jnp.inf, 0, top))
+    return top + jnp.log1p(ratio), jnp.where(a >= b, 1, ratio) / (1 + ratio)
+
+
+def _earlier(x: Array) -> Array:
+    return jnp.pad(x[:, :-1], [(0, 0), (1, 0)], constant_values=-jnp.inf)
+
+
+def _later(x: Array) -> Array:
+    return jnp.pad(x[:, 1:], [(0, 0), (0, 1)])
