@@ -8,7 +8,7 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate serve finetune test test-kernels test-gpu test-models lint docs bench
+.PHONY: demo generate serve finetune align test test-kernels test-gpu test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
@@ -21,6 +21,9 @@ serve: $(VENV)/has-examples
 
 finetune: $(VENV)/has-examples
 	$(RUN) examples/finetune.py $(ARGS)
+
+align: $(VENV)/has-examples
+	$(RUN) examples/align.py $(ARGS)
 
 # Optimizing the machine code takes longer than these tests run. XLA's own passes still apply.
 test: export XLA_FLAGS ?= --xla_backend_optimization_level=0

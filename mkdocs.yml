@@ -10,6 +10,7 @@ nav:
   - serving.md
   - training.md
   - reductions.md
+  - order.md
   - sequences.md
   - porting.md
   - GPU kernels:

@@ -51,12 +51,12 @@ class Model(NamedTuple):
         return ids if ids[:1] == start else start + ids
 
 
-class _Config(dict[str, Any]):
+class Config(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise ValueError(f"config.json has no {key}")
 
 
-class _Tensors(dict[str, Any]):
+class Tensors(dict[str, Any]):
     """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
 
     def __init__(self) -> None:
@@ -82,24 +82,29 @@ class _Tensors(dict[str, Any]):
         return weights
 
 
-def load(name: str) -> Model:
-    """Loads a model from a folder, or else by its name on Hugging Face."""
+def find(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
+    """Returns the folder `name`, or else downloads the files that match from Hugging Face."""
     folder = Path(name)
     if not folder.is_dir():
-        files = [*_SETTINGS, "tokenizer.json", "model*.safetensors"]
-        folder = Path(snapshot_download(name, allow_patterns=files))
-    for pattern in ("config.json", "tokenizer.json", "model*.safetensors"):
+        folder = Path(snapshot_download(name, allow_patterns=[*needed, *optional]))
+    for pattern in needed:
         if not any(folder.glob(pattern)):
             raise ValueError(f"{folder} has no {pattern}")
-    config, generation, tokenizing = (_read_json(folder / file) for file in _SETTINGS)
+    return folder
+
+
+def load(name: str) -> Model:
+    """Loads a model from a folder, or else by its name on Hugging Face."""
+    folder = find(name, ["config.json", "tokenizer.json", "model*.safetensors"], _SETTINGS)
+    config, generation, tokenizing = (read_json(folder / file) for file in _SETTINGS)
 
     kind = config["model_type"]
     if kind not in _READERS:
         raise ValueError(
             f"config.json has the model_type {kind!r}; these examples run gpt2 and llama"
         )
-    _refuse(config, "quantization_config", "add_cross_attention", "rope_interleaved")
-    tensors = _read_tensors(folder)
+    refuse(config, "quantization_config", "add_cross_attention", "rope_interleaved")
+    tensors = read_tensors(folder)
     network, weights, layers = _READERS[kind](config, tensors)
     if "lm_head.weight" in tensors or not config.get("tie_word_embeddings", kind == "gpt2"):
         weights |= tensors.take("head", "lm_head")
@@ -137,15 +142,15 @@ def save(model: Model, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def _read_json(file: Path) -> _Config:
+def read_json(file: Path) -> Config:
     try:
-        return _Config(json.loads(file.read_bytes()) if file.exists() else {})
+        return Config(json.loads(file.read_bytes()) if file.exists() else {})
     except ValueError as error:
         raise ValueError(f"{file} is not JSON: {error}") from None
 
 
-def _read_tensors(folder: Path) -> _Tensors:
-    tensors = _Tensors()
+def read_tensors(folder: Path) -> Tensors:
+    tensors = Tensors()
     for file in folder.glob("model*.safetensors"):
         try:
             stored = load_file(file)
@@ -157,12 +162,12 @@ def _read_tensors(folder: Path) -> _Tensors:
     return tensors
 
 
-def _refuse(config: _Config, *keys: str) -> None:
+def refuse(config: Config, *keys: str) -> None:
     for key in filter(config.get, keys):
         raise ValueError(f"config.json sets {key}, which these examples do not run")
 
 
-def _activation(config: _Config, key: str, default: str) -> str:
+def _activation(config: Config, key: str, default: str) -> str:
     if (name := config.get(key, default)) not in ACTIVATIONS:
         raise ValueError(
             f"config.json has the {key} {name!r}; these examples run {', '.join(ACTIVATIONS)}"
@@ -170,7 +175,7 @@ def _activation(config: _Config, key: str, default: str) -> str:
     return name
 
 
-def _gpt2(config: _Config, tensors: _Tensors) -> tuple[Network, Weights, list[Weights]]:
+def _gpt2(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weights]]:
     heads = config["n_head"]
     size = config["n_embd"] // heads
     scaled = config.get("scale_attn_weights", True)
@@ -200,7 +205,7 @@ def _gpt2(config: _Config, tensors: _Tensors) -> tuple[Network, Weights, list[We
     )
 
 
-def _llama(config: _Config, tensors: _Tensors) -> tuple[Network, Weights, list[Weights]]:
+def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weights]]:
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
     frequencies, attention_factor = jaxops.rope_frequencies(config)

@@ -99,6 +99,8 @@ def _probes() -> Iterator[_Probe]:
     yield reduction("softmax", (70, 3000), 1, "float16")
     yield reduction("log_softmax", (2, 9002), 1, "float32")
     yield reduction("softmax", (70_001,), 0, "float32")
+    yield reduction("cumulative_sum", (601, 1300), 1, "float32")
+    yield reduction("cumulative_sum", (40, 1001), 1, "bfloat16")
     yield loss((20, 50257), "bfloat16")
     yield loss((300, 1003), "float32", label_smoothing=0.1, z_loss=0.01, logits_soft_cap=3.0)
     yield _Probe("layer_norm", jaxops.layer_norm, [(70, 768), (768,), (768,)], "float32")

@@ -62,17 +62,27 @@ def forward(call: Call) -> tuple[Array]:
         functools.partial(_kernel, Threads((1, _LANES), (_ROWS, 1), width)),
         name="cumulative_sum",
         out_type=jax.ShapeDtypeStruct(rows.shape, rows.dtype),
-        grid={"rows": -(-count // _ROWS)},
+        grid={"rows": len(rows) // _ROWS},
         interpret=call.interpret,
     )(rows)
     return (totals[:count].reshape(call.x.shape),)
 
 
 def _kernel(threads: Threads, source: Any, target: Any) -> None:
-    (count, length), shape, layout = source.shape, threads.shape, threads.layout
+    count, first = source.shape[0], lax.axis_index("rows") * _ROWS
+
+    def walk(i: Any, _: None = None) -> None:
+        _walk(threads, source, target, pl.ds(jnp.minimum(first + i * _ROWS, count - _ROWS), _ROWS))
+
+    if count % _ROWS:  # The last block then slides on to the edge, and writes some totals again.
+        lax.fori_loop(0, jnp.where(first + 2 * _ROWS > count, 2, 1), walk, None)
+    else:
+        walk(0)
+
+
+def _walk(threads: Threads, source: Any, target: Any, rows: Any) -> None:
+    length, shape, layout = source.shape[1], threads.shape, threads.layout
     dtype, step = jnp.int32 if source.dtype == jnp.int32 else jnp.float32, shape[1]
-    # The last block slides back to fit, and writes the same totals again.
-    rows = pl.ds(jnp.minimum(lax.axis_index("rows") * _ROWS, count - _ROWS), _ROWS)
     column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
 
     def read(start: Any) -> Array:

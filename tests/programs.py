@@ -119,7 +119,9 @@ def alibi(score, b, h, q, k):
 def with_alibi(x):
     heads = wide(x).reshape(*x.shape[:2], 2, -1)
     logits = jnp.einsum("btnh,bsnh->bnts", heads, heads) / heads.shape[-1] ** 0.5
-    weights = jax.nn.softmax(alibi(logits, *jnp.indices(logits.shape, sparse=True)))
+    weights = jax.nn.softmax(
+        alibi(logits, *jnp.indices(logits.shape, sparse=True)), where=np.tri(x.shape[1], dtype=bool)
+    )
     return jnp.einsum("bnts,bsnh->btnh", weights, heads).astype(x.dtype)
 
 
@@ -170,7 +172,9 @@ OPS = {
     ),
     "attention": (functools.partial(attention, jaxops), functools.partial(attention, jax.nn)),
     "flex_attention": (
-        lambda x: jaxops.flex_attention(*[x.reshape(*x.shape[:2], 2, -1)] * 3, score_mod=alibi),
+        lambda x: jaxops.flex_attention(
+            *[x.reshape(*x.shape[:2], 2, -1)] * 3, score_mod=alibi, is_causal=True
+        ),
         with_alibi,
     ),
     "cross_entropy": (lambda x: jaxops.cross_entropy(x, labels_of(x)), lambda x: entropy(wide(x))),
@@ -178,6 +182,12 @@ OPS = {
         lambda x: jaxops.linear_cross_entropy(x, MATRIX.astype(x.dtype), labels_of(x)),
         lambda x: entropy(wide(x) @ MATRIX.T),
     ),
+    "cumulative_sum": (
+        along_rows(jaxops, "cumulative_sum"),
+        in_float32(along_rows(jnp, "cumulative_sum")),
+    ),
+    "count_nonzero": (along_rows(jaxops, "count_nonzero"), along_rows(jnp, "count_nonzero")),
+    "sort": (jaxops.sort, jnp.sort),
     "rope": (
         lambda x: jaxops.rope(x[:, :, None], np.arange(x.shape[1]))[:, :, 0],
         in_float32(rotated),
@@ -261,5 +271,6 @@ def check_program(name, dtype, place=lambda arrays: arrays):
         used, usual = (p.memory_analysis().temp_size_in_bytes for p in (mine, theirs))
         # A fold leaves up to a quarter of a float32 input.
         copies = 0.25 + (EXTRA_COPIES.get(name, 0) if jax.__version_info__ < (0, 12) else 0)
+        copies += name == "sort"  # docs/order.md owns up to it.
         assert used <= 1.25 * usual + copies * 4 * rounded.size, (used, usual)
     assert_close(mine(*place(arrays)), expected, dtype)

@@ -108,6 +108,18 @@ def training(x):
     )
 
 
+def ordered(x):
+    totals = jaxops.cumulative_sum(jaxops.sort(x, axis=1), axis=1, include_initial=True)
+    segments = jaxops.segment_reduce(x, jnp.arange(x.shape[0]) % 2, "max", num_segments=2)
+    return totals, jaxops.top_k(x, 2), jaxops.argsort(x), jaxops.any(x > 1, axis=1), segments
+
+
+def speech(x):
+    y = jaxops.rnn(x, layer("RNNWeights", "gru", 4, 3)).hidden
+    best = jaxops.crf_decode(x, np.eye(4, dtype=np.float32), n_best=2)
+    return jaxops.ctc_loss(y, [1, 2]), jaxops.ctc_align(y, [2]), jaxops.ctc_decode(y), best
+
+
 def over_time(x):
     ops = (jaxops.max_with_index, jaxops.var, jaxops.vector_norm, jaxops.logsumexp)
     return [op(x, axis=(0, 1)) for op in ops], jaxops.layer_norm(x, axis=1)
@@ -116,7 +128,8 @@ def over_time(x):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["b, 6, 4", "b, t, 4"])
 @pytest.mark.parametrize(
-    "function", [recurrent, crf, decoder, mapped, ports, serving, training, over_time]
+    "function",
+    [recurrent, crf, decoder, mapped, ports, serving, training, ordered, speech, over_time],
 )
 def test_a_symbolic_batch_or_length_with_its_gradient(function, shape, rng):
     def with_gradient(x):

@@ -56,7 +56,8 @@ def test_every_op_returns_the_callers_type_and_width(rng, xp, name, dtype):
         assert type(ours) is type(xp.zeros(1))
         # A quantization's scale is float32 for every input.
         assert (
-            theirs.dtype == ("float32" if name == "quantize" else dtype) or theirs.dtype.kind == "i"
+            theirs.dtype == ("float32" if name == "quantize" else dtype)
+            or theirs.dtype.kind in "ib"
         )
         np.testing.assert_array_equal(to_numpy(ours), theirs, strict=True)
 

@@ -29,6 +29,7 @@ CASES = (
     Case("max_with_index", (16384, 8192), 1, "bfloat16"),
     Case("max_with_index", (32, 4096, 1024), 1, "float32"),
     Case("argmax", (2048, 50257), 1, "float32"),
+    Case("cumulative_sum", (16384, 8192), 1, "float32"),
     Case("logsumexp", (1024, 131072), 1, "bfloat16"),
     Case("softmax", (131072, 1024), 1, "bfloat16", backward=True),
     Case("softmax", (4096, 32768), 1, "float32"),
@@ -38,7 +39,7 @@ CASES = (
     Case("rms_norm", (16384, 8192), 1, "bfloat16", backward=True),
 )
 _PARAMETERS = {"layer_norm": 2, "rms_norm": 1}
-_TINY_EXTENT = 8
+_TINY_EXTENT = 32
 # Of the largest magnitude. Indices must be equal.
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 

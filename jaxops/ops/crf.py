@@ -33,18 +33,24 @@ from jaxops.ops.sequence_batch import (
     within_lengths,
 )
 from jaxops.reference import crf as reference
-from jaxops.xla.crf import summed_paths, viterbi
+from jaxops.xla.crf import marginals, summed_paths, viterbi
 
 
-def _layout(marginals: bool = False, count: int | None = None) -> dispatch.Layout:
+def _layout(
+    marginals: bool = False, count: int | None = None, saving: bool = False
+) -> dispatch.Layout:
     scores, steps = ("batch", None, None), ("batch", None)
     shared = {"transitions": (None, None), "start": (None,), "end": (None,)}
     outputs = [scores] if marginals else [steps, ("batch",)] if count is None else [scores, steps]
-    return {"emissions": scores, "valid": steps, **shared}, outputs
+    return {"emissions": scores, "valid": steps, **shared}, outputs + [
+        (None, "batch", None)
+    ] * saving
 
 
 _BEST_PATH = dispatch.Op(reference.best_path, viterbi, _layout)
-_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout)
+_SAVING = dispatch.Saving({"saving": True}, lambda outputs: outputs[:2])
+_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout, saving=_SAVING)
+_MARGINALS = dispatch.Op(reference.summed_paths, marginals, _layout)
 _BEST_PATHS = dispatch.Op(reference.best_paths, None, _layout)
 
 
@@ -361,7 +367,7 @@ def _marginals(
     scores: _Scores, valid: Array, _: None, implementation: Implementation | None
 ) -> Sequence[Array]:
     operands = _centred(scores)._asdict() | {"valid": valid}
-    return dispatch.run(_SUMMED_PATHS, "crf_marginals", operands, implementation, marginals=True)
+    return dispatch.run(_MARGINALS, "crf_marginals", operands, implementation, marginals=True)
 
 
 def _centred(scores: _Scores) -> _Scores:

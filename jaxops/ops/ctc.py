@@ -221,19 +221,22 @@ def _ctc(
     )
 
 
-def _operands(batch: _Batch, blank: int) -> tuple[dict[str, Array], Array]:
+def _operands(
+    batch: _Batch, blank: int, implementation: Implementation | None
+) -> tuple[dict[str, Array], Array]:
     """Returns them with nothing harmful in the padding, and whether all labels were right."""
     logits, lengths, labels, counts = batch
     logits = logits.astype(accumulation_dtype(logits.dtype))
     logits = jnp.where(within_lengths(lengths, logits.shape[1])[:, :, None], logits, 0)
     used = within_lengths(counts, labels.shape[1])
     right = (labels >= 0) & (labels < logits.shape[2]) & (labels != blank)
-    operands = {"log_probs": log_softmax(logits), "labels": jnp.where(used & right, labels, blank)}
+    log_probs = log_softmax(logits, implementation=implementation)
+    operands = {"log_probs": log_probs, "labels": jnp.where(used & right, labels, blank)}
     return operands | {"lengths": lengths, "label_lengths": counts}, (right | ~used).all(1)
 
 
 def _loss(batch: _Batch, blank: int, implementation: Implementation | None) -> list[Array]:
-    operands, right = _operands(batch, blank)
+    operands, right = _operands(batch, blank, implementation)
     (total,) = dispatch.run(_LIKELIHOOD, "ctc_loss", operands, implementation, blank=blank)
     return [nan_unless(right, 0 - total)]
 
@@ -244,7 +247,7 @@ def _finite_loss(batch: _Batch, blank: int, implementation: Implementation | Non
 
 
 def _align(batch: _Batch, blank: int, implementation: Implementation | None) -> list[Array]:
-    operands, right = _operands(batch, blank)
+    operands, right = _operands(batch, blank, implementation)
     fixed = lax.stop_gradient(operands)
     classes, found = dispatch.run(_BEST_PATH, "ctc_align", fixed, implementation, blank=blank)
     used = within_lengths(batch.lengths, classes.shape[1]) & (found & right)[:, None]
@@ -269,5 +272,8 @@ def _decode(batch: _Batch, blank: int, implementation: Implementation | None) ->
     previous, steps = jnp.pad(best, [(0, 0), (1, 0)], constant_values=blank)[:, :-1], best.shape[1]
     kept = (best != blank) & (best != previous) & within_lengths(batch.lengths, steps)
     places = jnp.where(kept, jnp.cumsum(kept, 1) - 1, steps)
-    rows = jnp.arange(best.shape[0])[:, None]
-    return [jnp.full_like(best, -1).at[rows, places].set(best, mode="drop"), kept.sum(1)]
+
+    def moved(best: Array, places: Array) -> Array:
+        return jnp.full_like(best, -1).at[places].set(best, mode="drop")
+
+    return [jax.vmap(moved)(best, places), kept.sum(1)]

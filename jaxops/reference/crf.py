@@ -36,7 +36,7 @@ def best_paths(
 
     A state is a tag and the rank of a path among those that end in it, as `tag * count + rank`.
     """
-    batch, tags = len(emissions), len(transitions)
+    batch, tags = emissions.shape[0], len(transitions)
     by_state = functools.partial(jnp.repeat, repeats=count, axis=-1)
 
     def step(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:

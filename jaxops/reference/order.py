@@ -6,7 +6,8 @@ from jax import Array, lax
 
 def sort(*, x: Array, axis: int, descending: bool) -> tuple[Array]:
     """Returns the values in order."""
-    return (jnp.sort(x, axis, descending=descending),)
+    # A descending `jnp.sort` reverses ties, which shows in the signs of zeros.
+    return (jnp.sort(jnp.flip(x, axis) if descending else x, axis, descending=descending),)
 
 
 def positions(

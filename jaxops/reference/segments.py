@@ -37,11 +37,11 @@ def reduce(
     if indexed:
         at = _first_winners(lax.stop_gradient(terms), ids, reduction, scatter)
         none = jnp.full((1, *x.shape[1:]), reduction.identity(terms.dtype))
-        rows = terms if len(terms) else none
+        rows = terms if x.shape[0] != 0 else none
         return _cast(
             jnp.where(at < 0, none, jnp.take_along_axis(rows, at, 0, mode="clip")), dtype
         ), at
-    if reduction.operator == MULTIPLY and len(terms) and count:
+    if reduction.operator == MULTIPLY and x.shape[0] != 0 and count:
         by_scatter = lambda x, ids: [_scatter(reduction, x, ids, count, in_order)]  # noqa: E731
         by_scan = with_current_settings(functools.partial(_products_by_scan, count=count))
         return (_cast(differentiated_as(by_scatter, by_scan)(terms, ids)[0], dtype),)
@@ -69,7 +69,7 @@ def _scatter(reduction: Reduction, terms: Array, ids: Array, count: int, in_orde
 def _own(totals: Array, ids: Array) -> Array:
     """Gives each row its segment's total, or any number if it has no segment."""
     if totals.shape[0] == 0:
-        return jnp.ones((len(ids), *totals.shape[1:]), totals.dtype)
+        return jnp.ones((ids.size, *totals.shape[1:]), totals.dtype)
     return totals.at[ids].get(mode="clip")
 
 

@@ -4,13 +4,16 @@ A blank then has two sources and so has a label, one of which is the blank's sum
 exponentials for each label, where the textbook's form takes six. Its backward pass takes none.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.chains import finite_max
+from jaxops.core.chains import finite_max, log_sum_exp
+from jaxops.core.sharding import vary_like
 
 
 class Call(NamedTuple):
@@ -29,36 +32,37 @@ def refusal(call: Call) -> str | None:
     return "an axis is empty" if 0 in (call.log_probs.size, call.labels.size) else None
 
 
-def forward(call: Call) -> tuple[Array, ...]:
+def forward(call: Call, smooth: bool = False) -> tuple[Array, ...]:
     """Returns the log-likelihood.
 
     If `saving`, it adds the share of each sum that comes from its first source: for the blanks and
     for the labels at each step, [T, B, U + 1], and for the end [B].
     """
-    labels, may_skip = _places(call)
+    (labels, may_skip), add = _places(call), _add_smoothly if smooth else _add
     place, count = jnp.arange(labels.shape[1]), call.label_lengths[:, None]
     emitted = jnp.take_along_axis(call.log_probs, labels[:, None], 2, mode="promise_in_bounds")
     emitted = jnp.where((place < count)[:, None], emitted, -jnp.inf)
 
     def step(state: tuple[Array, Array], now: Any) -> tuple[Any, Any]:
         (blanks, own), (of_blank, of_labels, valid) = state, now
-        arrived, stayed_blank = lax.optimization_barrier(_add(blanks, _earlier(own)))
-        new, stayed = _add(own, jnp.where(may_skip, arrived, blanks))
+        arrived, stayed_blank = lax.optimization_barrier(add(blanks, _earlier(own)))
+        new, stayed = add(own, jnp.where(may_skip, arrived, blanks))
         new, stayed = lax.optimization_barrier((new + of_labels, stayed))
         arrived += of_blank
         shift = jnp.where(valid, finite_max(jnp.maximum(arrived, new), axis=1), 0)
         state = jnp.where(valid, arrived - shift, blanks), jnp.where(valid, new - shift, own)
         return state, (shift[:, 0], stayed_blank, stayed)[: 1 + 2 * call.saving]
 
-    nothing = jnp.full(labels.shape, -jnp.inf, emitted.dtype)
+    nothing = vary_like(jnp.full(labels.shape, -jnp.inf, emitted.dtype), emitted)
     steps = call.log_probs[:, :, call.blank].T[:, :, None], emitted.swapaxes(0, 1), _valid(call)
     (blanks, own), (shifts, *shares) = lax.scan(
         step, (jnp.where(place == 0, 0, nothing), nothing), steps
     )
-    rest, in_blank = _add(
-        *(jnp.take_along_axis(x, count, 1)[:, 0] for x in (blanks, _earlier(own)))
-    )
+    rest, in_blank = add(*(jnp.take_along_axis(x, count, 1)[:, 0] for x in (blanks, _earlier(own))))
     return shifts.sum(0) + rest, *shares, *[in_blank] * call.saving
+
+
+twin = functools.partial(forward, smooth=True)
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
@@ -90,8 +94,12 @@ def _by_class(call: Call, labels: Array, blanks: Array, own: Array) -> Array:
     batch, steps, classes = call.log_probs.shape
     own = lax.optimization_barrier(own.transpose(1, 2, 0))
     sums = jnp.zeros((batch, classes, steps), own.dtype).at[:, call.blank].set(blanks.T)
-    sums = sums.at[jnp.arange(batch)[:, None], labels].add(own, mode="promise_in_bounds")
+    sums = jax.vmap(_add_rows)(sums, labels, own)
     return jnp.where(_valid(call), sums.transpose(2, 0, 1), 0).swapaxes(0, 1)
+
+
+def _add_rows(sums: Array, numbers: Array, rows: Array) -> Array:
+    return sums.at[numbers].add(rows, mode="promise_in_bounds")
 
 
 def _places(call: Call) -> tuple[Array, Array]:
@@ -109,6 +117,11 @@ def _add(a: Array, b: Array) -> tuple[Array, Array]:
     top = jnp.maximum(a, b)
     ratio = jnp.exp(jnp.minimum(a, b) - jnp.where(top == -jnp.inf, 0, top))
     return top + jnp.log1p(ratio), jnp.where(a >= b, 1, ratio) / (1 + ratio)
+
+
+def _add_smoothly(a: Array, b: Array) -> tuple[Array, Array]:
+    """Has the right derivatives at ties too. No backward pass reads its share."""
+    return log_sum_exp(jnp.stack([a, b]), axis=0), jnp.zeros_like(a)
 
 
 def _earlier(x: Array) -> Array:

@@ -36,11 +36,12 @@ def refusal(call: Call) -> str | None:
 def forward(call: Call) -> tuple[Array]:
     """Returns what the reference does."""
     x, axis = call.x, call.axis
-    columns = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    columns = lax.optimization_barrier(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
     wide = accumulation_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
     by_rows = columns.shape[2] >= tuning.SCANNED_ROW and columns.shape[1] > tuning.SCANNED_BLOCK
     totals = _row_by_row(columns) if by_rows else _by_blocks(columns.astype(wide))
-    return (totals.astype(x.dtype).reshape(x.shape),)
+    # A consumer's fusion would take in the additions, and store each of their terms.
+    return (lax.optimization_barrier(totals.astype(x.dtype)).reshape(x.shape),)
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
@@ -54,14 +55,14 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
 def _row_by_row(x: Array) -> Array:
     """The total is float64, since the error of a sum in this order grows with its length."""
 
-    def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(state: tuple[Array, Array], i: Array) -> tuple[Any, None]:
         total = state[0] + lax.dynamic_index_in_dim(x, i, 1).astype(state[0].dtype)
-        return total, lax.dynamic_update_index_in_dim(state[1], total.astype(x.dtype), i, 1)
+        return (total, lax.dynamic_update_index_in_dim(state[1], total.astype(x.dtype), i, 1)), None
 
     with jax.enable_x64(True):
         wide = jnp.float64 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
         first = vary_like((jnp.zeros_like(x[:, :1], wide), jnp.zeros_like(x)), x)
-        return lax.fori_loop(0, x.shape[1], step, first)[1]
+        return lax.scan(step, first, lax.iota(jnp.int32, x.shape[1]))[0][1]
 
 
 def _by_blocks(x: Array) -> Array:

@@ -27,6 +27,13 @@ def crf(x, lengths, weights):
     return score + likelihood
 
 
+def speech(x, lengths, weights):
+    hidden = jaxops.rnn(x, weights, lengths=lengths).hidden
+    options = {"lengths": lengths, "label_lengths": lengths // 2}
+    score = jaxops.ctc_align(hidden, [1, 2], **options).log_probability
+    return jaxops.ctc_loss(hidden, [1, 2], **options) + score * jaxops.ctc_decode(x).count
+
+
 def with_derivatives(f):
     """Returns the results, the gradients, and their derivatives in one direction."""
 
@@ -57,11 +64,12 @@ def check(f, arguments):
                 assert_close(quick_jit(rows)(*placed), expected[0][1])
 
 
-@pytest.mark.parametrize("function", [lstm, crf])
+@pytest.mark.parametrize("function", [lstm, crf, speech])
 def test_sharded_batch(function, rng):
     def draw(*shape):
         return rng.normal(size=shape).astype("float32") / 2
 
     inputs = draw(BATCH, 4, 3), rng.integers(5, size=BATCH)
     layer = jaxops.LSTMWeights(draw(3, 8), draw(2, 8), draw(8), draw(6))
-    check(function, (*inputs, layer if function is lstm else draw(3, 3)))
+    stack = jaxops.RNNWeights.init(jax.random.key(0), "gru", 3, 3)
+    check(function, (*inputs, {lstm: layer, crf: draw(3, 3), speech: stack}[function]))

@@ -118,6 +118,22 @@ CALLS = {
         "specs": [ROWS, P("b"), P("b")],
         "result": BOTH,
     },
+    **{
+        name: {"function": functools.partial(function, axis=1), **KEPT, "result": BOTH}
+        for name, function in {
+            "sort": jaxops.sort,
+            "top_k": functools.partial(jaxops.top_k, k=3),
+            "cumulative_sum": lambda x, **options: jaxops.cumulative_sum(x / 30, **options),
+        }.items()
+    },
+    "segment_reduce": {
+        "function": lambda x, **options: jaxops.segment_reduce(
+            x, [2, 0, 2], "mul", num_segments=3, **options
+        ),
+        "shapes": [(3, 4, 6)],
+        "specs": [P(None, "a", "b")],
+        "result": P(None, "a", "b"),
+    },
     "softmax": {"function": functools.partial(jaxops.softmax, axis=1), **KEPT, "result": BOTH},
     **{
         name: {

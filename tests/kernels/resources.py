@@ -101,6 +101,8 @@ def loss(classes):
 def _reduction_rows():
     yield from slice_cases.resource_rows()
     yield "H100", "bfloat16 [8192, 49152], axis 1", *loss(49152)
+    totals, x = functools.partial(jaxops.cumulative_sum, axis=1), jnp.zeros((4096, 4096), "f")
+    yield "H100", "float32 [4096, 4096], axis 1", totals, x
 
 
 def _attention_rows():

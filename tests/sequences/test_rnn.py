@@ -96,8 +96,8 @@ def test_dropout_acts_between_layers_and_keeps_the_mean():
     one, two = RNNWeights.from_torch(layers[0]), RNNWeights.from_torch(layers[0] | layers[1])
     assert_close(rnn(x, one, **options), rnn(x, one))
     dropped, whole = rnn(x, two, **options), rnn(x, two)
-    assert (dropped.hidden == 0).mean() == pytest.approx(0.25, abs=0.02)
-    assert dropped.hidden.mean() == pytest.approx(whole.hidden.mean(), rel=0.03)
+    assert float((dropped.hidden == 0).mean()) == pytest.approx(0.25, abs=0.02)
+    assert float(dropped.hidden.mean() / whole.hidden.mean()) == pytest.approx(1, rel=0.03)
     assert_close(dropped.state[0], whole.state[0])
 
 

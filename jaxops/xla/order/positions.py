@@ -42,7 +42,7 @@ def forward(call: Call) -> tuple[Array]:
     """Returns what the reference does."""
     x, k = jnp.moveaxis(call.x, call.axis, -1), call.k
     if k is None:
-        return (jnp.moveaxis(in_order(ranks(x, call.descending)), -1, call.axis),)
+        return (jnp.moveaxis(_in_order(ranks(x, call.descending)), -1, call.axis),)
     where = None
     if call.where is not None:
         where = jnp.moveaxis(jnp.broadcast_to(call.where, call.x.shape), call.axis, -1)
@@ -52,7 +52,7 @@ def forward(call: Call) -> tuple[Array]:
     )
 
 
-def in_order(rank: Array) -> Array:
+def _in_order(rank: Array) -> Array:
     """Sorts each rank with its position as one integer, which also keeps ties in order."""
     with jax.enable_x64(True):
         keys = rank.astype(jnp.int64) << 32 | lax.iota(jnp.int64, rank.shape[-1])

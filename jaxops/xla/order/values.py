@@ -1,13 +1,13 @@
-"""Floating-point values in order."""
+"""Floating-point values in order, sorted as their own bits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.xla.order import ranks
-from jaxops.xla.order.positions import in_order
-from jaxops.xla.passes import redo_unless
+from jaxops.xla.order.ranks import mirrored
+from jaxops.xla.passes import largest_in_batch
 
 
 class Call(NamedTuple):
@@ -23,21 +23,30 @@ def refusal(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if not call.on_cpu:
         return "its sort is tuned for a CPU"
-    return None if jnp.issubdtype(call.x.dtype, jnp.floating) else "the formula is as fast"
+    floating = jnp.issubdtype(call.x.dtype, jnp.floating) and call.x.itemsize > 1
+    return None if floating else "the formula is as fast"
 
 
 def forward(call: Call) -> tuple[Array]:
     """Returns what the reference does."""
-    x, descending = jnp.moveaxis(call.x, call.axis, -1), call.descending
-    rank, bits = ranks.ranks(x, descending), ranks.bits_of(x)
+    x, step = jnp.moveaxis(call.x, call.axis, -1), -1 if call.descending else 1
+    x = x[..., ::step]
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.itemsize}"))
+    keys = lax.optimization_barrier(mirrored(jnp.where(x != x, jnp.iinfo(bits.dtype).max, bits)))
 
-    def keeping_zeros_in_order() -> Array:
-        if x.itemsize > 4:
-            return jnp.sort(x, descending=descending)
-        return jnp.take_along_axis(x, in_order(rank), -1, mode="promise_in_bounds")
+    def values(keys: Array) -> Array:
+        return lax.bitcast_convert_type(mirrored(keys), x.dtype)
 
-    values = ranks.floats_of(lax.sort(rank, is_stable=False), descending, x.dtype)
-    negative_zero = bits == jnp.iinfo(bits.dtype).min
-    return (
-        jnp.moveaxis(redo_unless(~negative_zero, values, keeping_zeros_in_order), -1, call.axis),
-    )
+    def as_floats(keys: Array) -> Array:
+        return mirrored(lax.bitcast_convert_type(lax.sort(values(keys)), keys.dtype))
+
+    # The two zeros are equal and must keep their order, but their keys are -1 and 0.
+    both_zeros = largest_in_batch(keys == 0) & largest_in_batch(keys == -1)
+    keys = _if(both_zeros, as_floats, keys)
+    keys = _if(~both_zeros, lambda keys: lax.sort(keys, is_stable=False), keys)
+    return (jnp.moveaxis(values(keys)[..., ::step], -1, call.axis),)
+
+
+def _if(needed: Array, function: Callable[[Array], Array], x: Array) -> Array:
+    """A loop of one step or none works in place, where a branch would copy."""
+    return lax.fori_loop(0, needed.astype(jnp.int32), lambda _, x: function(x), x)

@@ -1,0 +1,88 @@
+"""The forward algorithm, in memory linear in the number of tags.
+
+A step's sum over previous tags can be one matrix product of exponentials. On widely spread scores
+that loses terms to underflow, and the caller then takes the sums in the log domain.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.core.chains import finite_max, log_sum_exp
+
+
+class Call(NamedTuple):
+    """The operands and the option of `reference.crf.summed_paths`."""
+
+    emissions: Array
+    valid: Array
+    transitions: Array
+    start: Array
+    end: Array
+    marginals: bool
+    saving: bool = False
+
+    @property
+    def steps(self) -> tuple[Array, Array]:
+        """The emissions [T, B, N] and the flags [T, B, 1]."""
+        return self.emissions.swapaxes(0, 1), self.valid.T[:, :, None]
+
+    @property
+    def factors(self) -> Array:
+        """The transitions' exponentials, over the largest into each tag."""
+        return jnp.exp(self.transitions - finite_max(self.transitions, axis=0))
+
+    @property
+    def least_sum(self) -> Any:
+        """Beside a sum this large, the terms that underflow are too small to count."""
+        return jnp.finfo(self.emissions.dtype).tiny ** 0.6
+
+
+def product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def send_all(call: Call, by_products: bool, reverse: bool = False) -> tuple[Array, Array, Array]:
+    """Returns three arrays of the walk.
+
+    They are the message that reaches each step [T, B, N], the amount that it takes out [B, T], and
+    the scores at the last valid step [B, N].
+    """
+    factors, tops, least = call.factors, finite_max(call.transitions, axis=0), call.least_sum
+
+    def send(alpha: Array) -> Array:
+        if not by_products:
+            return log_sum_exp(alpha[:, :, None] + call.transitions, axis=1)
+        sums = product(jnp.exp(alpha), factors)
+        return lax.optimization_barrier(jnp.where(sums < least, -jnp.inf, jnp.log(sums) + tops))
+
+    def step(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
+        (message, last), (emission, valid) = carry, now
+        alpha = message + emission
+        shift = finite_max(alpha, axis=1)
+        alpha = alpha - shift
+        carry = jnp.where(valid, send(alpha), message), jnp.where(valid, alpha, last)
+        return carry, (message, shift)
+
+    first = jnp.broadcast_to(call.start, call.emissions[:, 0].shape)
+    body: Callable[..., Any] = jax.checkpoint(step, prevent_cse=False)  # Else it keeps T * N * N.
+    (_, last), (arrived, shifts) = lax.scan(body, (first, first), call.steps, reverse=reverse)
+    return arrived, jnp.where(call.valid, shifts[:, :, 0].T, 0), last
+
+
+def is_exact(call: Call, arrived: Array, reverse: bool = False) -> Array:
+    """Tells of each sequence whether `send_all` by products lost no path."""
+    # The last step's message goes nowhere.
+    edges = [(1, -1, 0) if reverse else (-1, 1, 0), (0, 0, 0), (0, 0, 0)]
+    return has_no_path(call, arrived, lax.pad(arrived == -jnp.inf, False, edges))
+
+
+def has_no_path(call: Call, arrived: Array, dropped: Array) -> Array:
+    """Tells of each sequence whether its `dropped` sums [T, B, N] had no term at all."""
+    emissions, valid = call.steps
+    possible = (arrived + emissions > -jnp.inf).astype(emissions.dtype)
+    paths = possible @ (call.transitions > -jnp.inf).astype(emissions.dtype)
+    return jnp.where(valid & dropped, paths, 0).sum((0, 2)) == 0
