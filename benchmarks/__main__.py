@@ -15,6 +15,7 @@ from benchmarks.harness import OURS, Case, measure, pin_xla_threads, torch_proce
 SUITES = (
     "generation",
     "serving",
+    "training",
     "linear",
     "attention",
     "flex",

@@ -1,4 +1,4 @@
-"""Attention beside `jax.nn.dot_product_attention` and PyTorch."""
+"""Attention beside `jax.nn.dot_product_attention`, PyTorch and ONNX Runtime."""
 
 import functools
 import time
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from benchmarks import onnx_runtime
 from benchmarks.harness import OURS, Case, measure
 
 Shape = tuple[int, int, int, int]
@@ -26,7 +27,6 @@ def _case(
     window: int | None = None,
     padded: bool = False,
     gradient: bool = False,
-    output: bool = False,
     bfloat16: bool = False,
 ) -> Case:
     key_shape = key_shape or shape
@@ -50,21 +50,23 @@ def _case(
         if not gradient:
             return attention(*arrays[:3])
         out, pull = jax.vjp(attention, *arrays[:3])
-        return (out,) * output + pull(arrays[3])
+        return out, *pull(arrays[3])
 
     seen = float(lengths.mean()) if padded else keys
     if causal:
         seen = np.minimum(np.arange(queries), keys if window is None else window).mean() + 1
     keywords = {"causal": causal, "window": window, "gradient": gradient, "bfloat16": bfloat16}
     # Two products give the output, and five the gradient.
-    products = 5 + 2 * output if gradient else 2
+    products = 7 if gradient else 2
+    in_onnx = not (gradient or bfloat16 or window) and queries > 1
     return Case(
         name,
         inputs,
         functools.partial(call, jaxops.dot_product_attention),
         {"jax.nn": functools.partial(call, jax.nn.dot_product_attention)},
         floor,
-        torch=("benchmarks.attention_torch:attention", keywords | {"output": output}),
+        torch=("benchmarks.attention_torch:attention", keywords),
+        onnx=functools.partial(onnx_runtime.attention, causal=causal) if in_onnx else None,
         flops=2 * products * batch * queries * seen * heads * size,
         tolerance=3e-2 if bfloat16 else 1e-4,
     )
@@ -94,18 +96,11 @@ def cases() -> list[Case]:
         ),
         _case("[1, 1024, 12, 64] bfloat16", medium, bfloat16=True),
         _case("[8, 512, 12, 64] padded, 64 to 512 keys", (8, 512, 12, 64), padded=True),
-        _case("[64, 32, 4, 32] padded, 4 to 32 keys", (64, 32, 4, 32), padded=True),
-        _case("gradient of [8, 128, 12, 64]", (8, 128, 12, 64), gradient=True),
-        _case("gradient of [1, 1024, 12, 64]", medium, gradient=True),
-        _case("gradient of [1, 1024, 12, 64] causal", medium, 2.8, causal=True, gradient=True),
-        _case(
-            "output and gradient of [1, 1024, 12, 64] causal",
-            medium,
-            causal=True,
-            gradient=True,
-            output=True,
-        ),
-        _case("gradient of [1, 4096, 8, 64] causal", long, causal=True, gradient=True),
+        _case("[64, 32, 4, 32] padded, 4 to 32 keys", (64, 32, 4, 32), 0.9, padded=True),
+        _case("[8, 128, 12, 64] with gradient", (8, 128, 12, 64), gradient=True),
+        _case("[1, 1024, 12, 64] with gradient", medium, gradient=True),
+        _case("[1, 1024, 12, 64] causal, with gradient", medium, 2.8, causal=True, gradient=True),
+        _case("[1, 4096, 8, 64] causal, with gradient", long, causal=True, gradient=True),
     ]
 
 

@@ -21,3 +21,22 @@ def greedy(prompt: Any, *, model: str, dtype: str, tokens: int) -> Callable[[], 
         return torch.cat(chosen, 1)[0]
 
     return torch.inference_mode()(call)
+
+
+def training_step(document: Any, *, model: str, rate: float) -> Callable[[], Any]:
+    """Does what `examples/training.py` does: checkpointed layers, clipping and Adam."""
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
+    network.gradient_checkpointing_enable()
+    optimizer = torch.optim.Adam(network.parameters(), rate, fused=True)
+
+    def call() -> Any:
+        logits = network(document[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[0], document[0, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
+    return call

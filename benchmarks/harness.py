@@ -38,6 +38,7 @@ class Case:
         numpy: a NumPy function that computes the same.
         torch: "module:factory", and keywords for it. The factory takes the inputs as tensors and
             returns a call without arguments. Its module must not import JAX.
+        onnx: takes the inputs, and returns a call of ONNX Runtime without arguments.
         yardsticks: JAX functions that are timed and not compared, such as one read of the input.
         flops: the useful floating-point operations in one call.
         tolerance: the largest error allowed, as a share of the result's largest magnitude.
@@ -52,6 +53,7 @@ class Case:
     floor: float | None = None
     numpy: Callable[..., Any] | None = None
     torch: tuple[str, Mapping[str, Any]] | None = None
+    onnx: Callable[..., Callable[[], Any]] | None = None
     yardsticks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     flops: float | None = None
     tolerance: float = 1e-4
@@ -112,6 +114,8 @@ def measure(case: Case, torch: TorchProcess | None = None, rounds: int = 11) -> 
     calls = {name: jitted(f) for name, f in {OURS: case.ours, **case.peers}.items()}
     if (numpy := case.numpy) is not None:
         calls["NumPy"] = lambda: numpy(*inputs)
+    if case.onnx is not None:
+        calls["ONNX Runtime"] = case.onnx(*inputs)
     results = {name: call() for name, call in calls.items()}
     for name, function in case.yardsticks.items():
         calls[name] = jitted(function)

@@ -1,4 +1,4 @@
-"""Reductions, softmax and layer norm in float32, beside jax.numpy, NumPy and PyTorch.
+"""Reductions, softmax and layer norm, beside jax.numpy, NumPy, PyTorch and ONNX Runtime.
 
 The column "one read" is `x.sum()`, which runs at the speed of memory: 0.80x there means that the
 op takes 1.25 times as long as reading its input.
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from benchmarks import onnx_runtime
 from benchmarks.harness import OURS, Case, measure
 
 _SQUARE = (4096, 4096)
@@ -51,6 +52,7 @@ def _reduction(op: str, shape: tuple[int, ...], axis: int | None, floor: float |
         floor=floor,
         numpy=functools.partial(formula, np) if in_numpy else None,
         torch=("benchmarks.reductions_torch:reduction", {"op": op, "axis": axis}),
+        onnx=onnx_runtime.softmax if op == "softmax" else None,
         yardsticks=_ONE_READ,
         # PyTorch's norms of a whole array add up in one float32 lane, and drift.
         tolerance=5e-2 if op in ("vector_norm", "norm1") and axis is None else 1e-4,
@@ -64,17 +66,22 @@ def _plain_layer_norm(x: Any, scale: Any, bias: Any) -> Any:
 
 def _layer_norm(shape: tuple[int, int], backward: bool, floor: float | None) -> Case:
     def passes(layer: Callable[..., Any]) -> Callable[..., Any]:
-        return (lambda *xs: jax.vjp(layer, *xs[:3])[1](xs[3])) if backward else layer
+        def both(*arrays: Any) -> Any:
+            y, pull = jax.vjp(layer, *arrays[:3])
+            return y, *pull(arrays[3])
+
+        return both if backward else layer
 
     shapes = [shape, shape[1:], shape[1:], *[shape] * backward]
     return Case(
-        name=f"layer_norm {'backward ' * backward}{list(shape)}",
+        name=f"layer_norm {list(shape)}" + " with gradient" * backward,
         inputs=lambda rng: [rng.standard_normal(s, np.float32) for s in shapes],
         ours=passes(jaxops.layer_norm),
         peers={"jax.numpy": passes(_plain_layer_norm)},
         floor=floor,
         numpy=None if backward else _plain_layer_norm,
         torch=("benchmarks.reductions_torch:layer_norm", {}),
+        onnx=None if backward else onnx_runtime.layer_norm,
         yardsticks=_ONE_READ,
     )
 
@@ -87,12 +94,12 @@ def cases() -> Iterator[Case]:
     yield from (_reduction("sum", _SQUARE, axis, 0.9) for axis in _AXES)
     yield from (_reduction("vector_norm", _SQUARE, axis, 0.8) for axis in _AXES)
     yield _layer_norm((8192, 1024), backward=True, floor=1.5)
-    yield _layer_norm((8192, 1024), backward=False, floor=None)
+    yield from (_layer_norm((n, 1024), backward=False, floor=None) for n in (1024, 8192))
     for op in ("mean", "prod", "max", "amax", "norm1", "var", "std", "logsumexp"):
         yield from (_reduction(op, _SQUARE, axis, None) for axis in _AXES)
     yield _reduction("softmax", (64, 50257), 1, None)
-    yield _reduction("var", (65536, 32), 1, None)
-    yield _layer_norm((16384, 64), backward=False, floor=None)
+    yield from (_reduction("var", (65536, n), 1, 0.8) for n in (32, 40))
+    yield from (_layer_norm((16384, n), backward=False, floor=0.8) for n in (48, 64))
 
 
 def notes() -> Iterator[str]:

@@ -29,7 +29,7 @@ def reduction(x: Any, *, op: str, axis: int | None) -> Callable[[], Any]:
 
 
 def layer_norm(x: Any, scale: Any, bias: Any, dy: Any = None) -> Callable[[], Any]:
-    """Runs a layer norm. With `dy` it runs both passes, and returns the gradients."""
+    """Runs a layer norm. With `dy` it runs both passes, and adds the gradients."""
 
     def forward() -> Any:
         return torch.nn.functional.layer_norm(x, scale.shape, scale, bias)
@@ -37,4 +37,4 @@ def layer_norm(x: Any, scale: Any, bias: Any, dy: Any = None) -> Callable[[], An
     if dy is None:
         return forward
     inputs = [a.requires_grad_() for a in (x, scale, bias)]
-    return lambda: torch.autograd.grad(forward(), inputs, dy)
+    return lambda: (y := forward(), *torch.autograd.grad(y, inputs, dy))

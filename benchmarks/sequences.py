@@ -11,6 +11,7 @@ import optax
 from jax import Array, lax
 
 import jaxops
+from benchmarks import onnx_runtime
 from benchmarks.harness import Case
 
 STEPS = UNITS = 256
@@ -67,6 +68,7 @@ def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
         {_STOCK: _gradient(scan) if gradient else scan},
         floor=None if gradient else _FLOORS.get(batch),
         torch=("benchmarks.sequences_torch:recurrent", {"layer": layer, "gradient": gradient}),
+        onnx=onnx_runtime.lstm if layer == "LSTM" and not gradient else None,
     )
 
 
@@ -172,5 +174,5 @@ def cases() -> list[Case]:
         for layer in ("LSTM", "GRU")
         for batch in _FLOORS
     ]
-    paths = [_viterbi(32, 32, floor=10), _viterbi(8, 128), _viterbi(256, 8)]
+    paths = [_viterbi(32, 32, floor=10), _viterbi(8, 128), _viterbi(256, 8, floor=0.9)]
     return [*layers, *map(_short, (1, 8, 32)), *paths, _likelihood(32, 32), _ctc()]

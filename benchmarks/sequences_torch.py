@@ -41,15 +41,15 @@ def _crf(transitions: Any) -> Any:
 
 
 def viterbi(emissions: Any, transitions: Any) -> Callable[[], Any]:
-    module = _crf(transitions)
-    return torch.inference_mode()(lambda: torch.tensor(module.decode(emissions)))
+    module, mask = _crf(transitions), torch.ones(emissions.shape[:2], dtype=torch.bool)
+    return torch.inference_mode()(lambda: torch.tensor(module.decode(emissions, mask)))
 
 
 def likelihood(emissions: Any, transitions: Any) -> Callable[[], Any]:
     module, tags = _crf(transitions), torch.zeros(emissions.shape[:2], dtype=torch.long)
 
     def call() -> list[Any]:
-        loss = module(emissions.requires_grad_(), tags, reduction="none").square().mean()
+        loss = module(emissions.requires_grad_(), tags, tags == 0, reduction="none").square().mean()
         return [loss, *torch.autograd.grad(loss, [emissions, module.transitions])]
 
     return call

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.chains import finite_max, log_sum_exp
+from jaxops.xla.passes import redo_unless
 
 
 class Call(NamedTuple):
@@ -83,6 +84,13 @@ def is_exact(call: Call, arrived: Array, reverse: bool = False) -> Array:
 def has_no_path(call: Call, arrived: Array, dropped: Array) -> Array:
     """Tells of each sequence whether its `dropped` sums [T, B, N] had no term at all."""
     emissions, valid = call.steps
-    possible = (arrived + emissions > -jnp.inf).astype(emissions.dtype)
-    paths = possible @ (call.transitions > -jnp.inf).astype(emissions.dtype)
-    return jnp.where(valid & dropped, paths, 0).sum((0, 2)) == 0
+    allowed, dropped = (call.transitions > -jnp.inf).astype(emissions.dtype), valid & dropped
+
+    def step(lost: Array, now: Any) -> tuple[Array, None]:
+        paths = (now[0] + now[1] > -jnp.inf).astype(allowed.dtype) @ allowed
+        return lost | (now[2] & (paths > 0)).any(1), None
+
+    none = jnp.zeros_like(valid[0, :, 0])
+    return ~redo_unless(
+        ~dropped, none, lambda: lax.scan(step, none, (arrived, emissions, dropped))[0]
+    )
