@@ -25,6 +25,7 @@ SUITES = (
     "reductions",
     "order",
     "sequences",
+    "bounds",
 )
 
 

@@ -1,4 +1,4 @@
-"""transformers' side of the benchmark of generation. It must not import JAX."""
+"""transformers' side of the benchmarks of language models. It must not import JAX."""
 
 import importlib
 from collections.abc import Callable
@@ -25,7 +25,6 @@ def greedy(prompt: Any, *, model: str, dtype: str, tokens: int) -> Callable[[], 
 
 def training_step(document: Any, *, model: str, rate: float) -> Callable[[], Any]:
     """Does what `examples/training.py` does: checkpointed layers, clipping and Adam."""
-    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
     network.gradient_checkpointing_enable()
     optimizer = torch.optim.Adam(network.parameters(), rate, fused=True)

@@ -51,7 +51,7 @@ def compiling(model: checkpoints.Model) -> Iterator[str]:
             )
             for ops in _LIBRARIES.values()
         )
-        yield f"- {_LAYERS} unrolled layers, {label}, compile in {ours:.1f} s, and on stock JAX in {theirs:.1f} s."
+        yield f"- Compiling {_LAYERS} layers, {label}: {ours:.1f} s; stock JAX {theirs:.1f} s."
 
 
 def report(rounds: int) -> Iterator[str]:
@@ -81,7 +81,7 @@ def report(rounds: int) -> Iterator[str]:
         times = [[turn() for turn in turns.values()] for _ in range(min(rounds, _MOST_ROUNDS))]
 
     long = training.Batch(*[jax.ShapeDtypeStruct((4, 2048), jnp.int32)] * 4)
-    yield f"| SmolLM2-135M | seconds for {_LENGTH} tokens | first loss | temporaries for 4 x 2048, MiB |"
+    yield f"| SmolLM2-135M | seconds, {_LENGTH} tokens | first loss | MiB, 4 x 2048 tokens |"
     yield "| --- | --: | --: | --: |"
     for name, seconds in zip(turns, zip(*times, strict=True), strict=True):
         memory = ""

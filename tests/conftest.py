@@ -9,6 +9,11 @@ import jax
 import numpy as np
 import pytest
 
+from jaxops.xla import tuning
+
+# Tiles grow with the cores, and the tests' sizes and bounds are for those of two.
+tuning.cores = lambda: 2
+
 if importlib.util.find_spec("hypothesis"):  # The tests on a GPU need jax and pytest alone.
     from hypothesis import HealthCheck, settings
 

@@ -77,6 +77,7 @@ class Op:
         broadcasts: whether all operands share leading batch axes, on which all but the first
             may have size 1. `vmap` then adds a batch axis and leaves the code as it is.
         walks_batch: see `OpaqueCall`. With `broadcasts`, batch axes may be symbolic.
+        stands_alone: see `OpaqueCall`.
         saving: see `Saving`.
         checkpoint_names: what a policy of `jax.checkpoint` calls the outputs.
         join: see `sharding.Join`. The lowering's `backward` then gets the joined outputs.
@@ -90,6 +91,7 @@ class Op:
     opaque: bool = True
     broadcasts: bool = False
     walks_batch: bool = False
+    stands_alone: bool = False
     saving: Saving | None = None
     checkpoint_names: tuple[str, ...] = ()
     join: sharding.Join | None = None
@@ -320,6 +322,7 @@ class _Call:
             broadcasts=frozenset(shared) if self.op.broadcasts else None,
             has_kernel=on_gpu,
             walks_batch=self.op.walks_batch,
+            stands_alone=self.op.stands_alone,
         )
         return call_opaque(call, arrays)
 

@@ -21,6 +21,7 @@ from jaxops.core import partitioning, sharding, symbolic
 from jaxops.core.autodiff import jvp_of_nonzero
 from jaxops.core.device import default_device
 from jaxops.core.origin import Origin, origin_of
+from jaxops.core.tracing import standing_alone
 
 
 class Target(NamedTuple):
@@ -54,6 +55,7 @@ class OpaqueCall:
             lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
         has_kernel: whether `function` launches a Pallas kernel, except on a CPU.
         walks_batch: whether its tuned form for a CPU walks or merges the axes that may be sharded.
+        stands_alone: whether that form loses nothing by `tracing.standing_alone`.
     """
 
     name: str
@@ -63,6 +65,7 @@ class OpaqueCall:
     broadcasts: frozenset[int] | None = None
     has_kernel: bool = False
     walks_batch: bool = False
+    stands_alone: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -118,6 +121,9 @@ class _Forms:
         call = self.call
         function: sharding.Function
         function = jax.named_call(functools.partial(call.function, target), name=call.name)
+        tuned = target.on_cpu and not (target.partitioned or target.exported or with_rule)
+        if call.stands_alone and tuned:
+            function = standing_alone(function)
         if with_rule:
             whole = self.traced(target, False)
             function = partitioning.on_auto_shards(function, call.signature, whole)

@@ -64,3 +64,8 @@ def compiled_inline(function: Callable[P, R]) -> Callable[P, R]:
     """Is `compiled` for an op that asks for its operand's `Origin`, which a call would hide."""
     # Where jax has `Inline`, plain True waits until lowering, which is too late.
     return compiled(function, jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
+
+
+def standing_alone(function: Callable[P, R]) -> Callable[P, R]:
+    """Lets XLA:CPU optimize long code once for all layers. It then fuses with nothing outside."""
+    return jax.jit(function, inline=jax.Inline.XLA_LATE) if hasattr(jax, "Inline") else function

@@ -70,7 +70,7 @@ def _by_strips(x: Array, weight: Array) -> Array:
     """Widens a cache-sized strip of rows at a time. The last strip slides back to fit."""
     weight, widen = narrow.packed(weight, x.dtype)
     outputs, inputs = weight.shape
-    count = -(-outputs // max(tuning.LINEAR_STRIP // inputs, 1))
+    count = -(-outputs // max(tuning.for_all_cores(tuning.LINEAR_STRIP) // inputs, 1))
     rows = -(-outputs // count)
 
     def step(i: Array, y: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxops.core.autodiff import Operands
 from jaxops.core.moments import average, count, masked, root_of, squares_are_in_range
 from jaxops.core.origin import Origin
+from jaxops.core.tracing import standing_alone
 from jaxops.xla import tuning
 from jaxops.xla.moments import Moments, careful_moments, deviations, moments
 from jaxops.xla.passes import redo_unless, separate_copies
@@ -28,6 +29,8 @@ class Call(NamedTuple):
     epsilon: float
     centered: bool
     on_cpu: bool
+    partitioned: bool
+    exported: bool
     origin: Origin
     wanted: frozenset[str]
     scale: Array | None = None
@@ -102,15 +105,21 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict
 
 
 def _statistics(call: Call) -> Moments:
-    # In passes, all read the stored input, and none an unrounded form that XLA computes for it.
-    x = next(separate_copies(call.x, call.in_passes))
-    floor = root_of(call.epsilon, x.dtype)
-    rest = (call.axes, call.centered, call.in_passes)
-    careful = functools.partial(careful_moments, x, call.where, *rest, floor)
+    def moments_of(x: Array, where: Array | None) -> Moments:
+        rest = (call.axes, call.centered, call.in_passes)
+        careful = functools.partial(
+            careful_moments, x, where, *rest, root_of(call.epsilon, x.dtype)
+        )
+        if not call.in_passes:
+            return careful()
+        stats = moments(x, where, None, *rest)
+        return redo_unless(squares_are_in_range(_spread(call, stats)), stats, careful)
+
     if not call.in_passes:
-        return careful()
-    stats = moments(x, call.where, None, *rest)
-    return redo_unless(squares_are_in_range(_spread(call, stats)), stats, careful)
+        return moments_of(call.x, call.where)
+    # All passes read the stored input, and none an unrounded form that XLA computes for it.
+    function = moments_of if call.partitioned or call.exported else standing_alone(moments_of)
+    return function(lax.optimization_barrier(call.x), call.where)
 
 
 def _spread(call: Call, stats: Moments) -> Array:

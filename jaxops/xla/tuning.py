@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from pathlib import Path
 
 import jax
@@ -24,6 +25,21 @@ def has_bfloat16() -> bool:
         return "bf16" in Path("/proc/cpuinfo").read_text()
     except OSError:
         return False
+
+
+@functools.cache
+def cores() -> int:
+    """Returns the number of cores that the process may use, as XLA's threads do."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def for_all_cores(work: int) -> int:
+    """Scales a step's work, which the constants here give for two cores.
+
+    XLA spreads only a step over its threads, and each core brings its own cache. The limit bounds
+    the temporaries.
+    """
+    return work * min(max(cores() // 2, 1), 32)
 
 
 # Attention.

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.xla import tuning
 from jaxops.xla.attention import online, widths
+from jaxops.xla.attention.tile import Tile
+from tests.support import assert_close
 
 MIB = 2**20
 causal = functools.partial(jaxops.dot_product_attention, is_causal=True)
@@ -170,3 +173,39 @@ def test_decoding_on_few_heads_copies_no_keys_at_any_batch(batch):
     assert "dot_general" not in text
     # Small steps would leave a thread idle, so they take more keys.
     assert (f"{batch}x1024x3x32xf32" in text) == (batch <= 5)
+
+
+@pytest.mark.parametrize("gradient_too", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "is_causal"),
+    [((64, 128, 12, 64), False), ((8, 1024, 12, 64), True), ((1, 16384, 8, 64), True)],
+)
+def test_the_work_in_a_step_grows_with_the_cores(shape, is_causal, gradient_too, monkeypatch):
+    steps, begin = [], Tile.__init__
+
+    def noted(tile, problem, plan, *arguments, **options):
+        steps.append(np.prod(plan.block) * plan.queries * plan.keys)
+        begin(tile, problem, plan, *arguments, **options)
+
+    def least_work(cores):
+        monkeypatch.setattr(tuning, "cores", lambda: cores)
+        jax.clear_caches()
+        steps.clear()
+        total = lambda x: jaxops.dot_product_attention(x, x, x, is_causal=is_causal).sum()  # noqa: E731
+        jax.eval_shape(jax.grad(total) if gradient_too else total, jax.ShapeDtypeStruct(shape, "f"))
+        return min(steps)
+
+    monkeypatch.setattr(Tile, "__init__", noted)
+    two, eight, many = map(least_work, (2, 8, 64))
+    jax.clear_caches()
+    assert eight >= 2 * two
+    assert many >= 8 * two
+
+
+def test_the_tiles_for_many_cores_give_the_same_results(monkeypatch, rng):
+    arrays = rng.normal(size=(3, 1, 2300, 2, 8)).astype("f")
+    expected = gradient(*arrays)
+    monkeypatch.setattr(tuning, "cores", lambda: 64)
+    jax.clear_caches()
+    assert_close(gradient(*arrays), expected)
+    jax.clear_caches()

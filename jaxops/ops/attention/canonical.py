@@ -88,10 +88,12 @@ _ATTENTION = Op(
     pallas="pallas_kernels.attention",
     # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
     hints=frozenset(
-        {"padded", "band", "reach", "sloped", "needs_residual", "saving", "blocks", "block_size"}
+        {"padded", "band", "reach", "sloped", "level"}
+        | {"needs_residual", "saving", "blocks", "block_size"}
     ),
     broadcasts=True,
     walks_batch=True,
+    stands_alone=True,
     # The backward pass subtracts a product with the output from terms that nearly equal it.
     saving=Saving({"saving": True, "unrounded": True}, _rounded),
     checkpoint_names=CHECKPOINT_NAMES,
@@ -192,10 +194,13 @@ def _hints(operands: Operands, options: Options, limits: Limits) -> dict[str, An
             unseen_keys or blind_queries or operands.bias is not None or operands.mask is not None
         )
     per_query = (limits.key_start, limits.key_end, limits.segment_ids)
+    sloped = options.window != (None, None) or any(
+        x is not None and x.shape[-1:] > (1,) for x in per_query
+    )
     return {
         "padded": padded,
         "band": band,
         "reach": num_keys if before is None or after is None else min(before + after + 1, num_keys),
-        "sloped": options.window != (None, None)
-        or any(x is not None and x.shape[-1:] > (1,) for x in per_query),
+        "sloped": sloped,
+        "level": not sloped and limits.query_length is None,
     }

@@ -48,14 +48,37 @@ def cpu_plan(problem: Problem) -> Plan:
         # only once, so they are kept to half the usual size, nearer the core.
         keys = _key_tile(problem, queries, tuning.SHORTEST_CHUNK)
         read = keys * (problem.key.shape[-1] + problem.value.shape[-1])
-        plan = Plan(fit_block(problem, keys, tuning.STEP_COPIED // (2 * read)), queries, keys, True)
-        small = math.prod(plan.block) * read < tuning.SMALL_DECODING_STEP
+        plan = Plan(
+            fit_block(problem, keys, tuning.for_all_cores(tuning.STEP_COPIED) // (2 * read)),
+            queries,
+            keys,
+            True,
+        )
+        small = math.prod(plan.block) * read < tuning.for_all_cores(tuning.SMALL_DECODING_STEP)
         long = tuning.LONG_DECODING_CHUNK
         far = problem.reach >= 2 * long and problem.blocks is None
         return plan._replace(long_keys=long) if small and far else plan
     longest = min(max(_cpu_side(problem), tuning.SHORTEST_CHUNK), tuning.LONGEST_CHUNK)
     keys = _key_tile(problem, queries, longest)
-    return Plan(fit_block(problem, keys, tuning.STEP_LOGITS // (rows * keys)), queries, keys, True)
+    block = fit_block(problem, keys, tuning.for_all_cores(tuning.STEP_LOGITS) // (rows * keys))
+    return _lengthened(problem, Plan(block, queries, keys, True))
+
+
+def _lengthened(problem: Problem, plan: Plan) -> Plan:
+    """Makes a tile longer where its heads are too few to give each core its share."""
+    share = tuning.for_all_cores(tuning.STEP_LOGITS) - tuning.STEP_LOGITS
+    # At the edges of a range that moves, a longer tile would compute more than it keeps.
+    longest = problem.reach // 4 if problem.sloped or problem.blocks is not None else math.inf
+    while 2 * math.prod(plan.block) * problem.group * plan.queries * plan.keys <= share:
+        options = [
+            plan._replace(keys=_key_tile(problem, plan.queries, 2 * plan.keys)),
+            plan._replace(queries=_even_tile(problem.num_queries, 2 * plan.queries)),
+        ]
+        longer = [p for p in options if p[1:3] > plan[1:3] and max(p.queries, p.keys) <= longest]
+        if not longer:
+            break
+        plan = min(longer, key=lambda p: max(p.queries, p.keys))
+    return plan
 
 
 def fused_forward_plan(problem: Problem) -> Plan | None:
@@ -112,7 +135,8 @@ def _whole_rows(problem: Problem, logits: int) -> Plan:
     keys = min(problem.reach + queries - 1, problem.num_keys)
     # The reach holds for one sequence: the windows of two may lie anywhere.
     one_range = keys < problem.num_keys
-    block = fit_block(problem, keys, logits // (problem.group * queries * keys), one_range)
+    strands = tuning.for_all_cores(logits) // (problem.group * queries * keys)
+    block = fit_block(problem, keys, strands, one_range)
     return Plan(block, queries, keys, on_cpu=True)
 
 
@@ -154,9 +178,9 @@ def fit_block(problem: Problem, keys: int, limit: int, one_range: bool = False) 
     With `one_range`, sequences whose ranges of keys may differ never share a block.
     """
     copied = keys * (problem.key.shape[-1] + problem.value.shape[-1])
-    limit = min(limit, tuning.STEP_COPIED // copied)
+    limit = min(limit, tuning.for_all_cores(tuning.STEP_COPIED) // copied)
     # A block visits every key that one of its sequences needs, so large ones go alone.
-    one_range |= copied * problem.strands[-1] >= tuning.WORTH_A_STEP
+    one_range |= copied * problem.strands[-1] >= tuning.for_all_cores(tuning.WORTH_A_STEP)
     differs = [one_range and n > 1 for n in problem.key_start.shape[:-1]] + [False]
     block: list[int] = []
     for size, alone in zip(problem.strands[::-1], differs[::-1], strict=True):

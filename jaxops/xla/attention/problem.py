@@ -23,6 +23,7 @@ class Problem:
         reach: the most keys that a query sees. In one sequence, n consecutive queries see at
             most n - 1 more between them.
         sloped: whether the range moves from one query to the next.
+        level: whether all queries of a sequence have the same range.
         mask_mod, bias_mod, score_mod: `core.mods.Mod`s, which apply in this order. The first two
             take the indices alone. Each one's `arrays` have the batch axes in front.
         indices: as in `core.pairs.Pairs.of`.
@@ -55,6 +56,7 @@ class Problem:
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     band: tuple[int, int] | None = None
+    level: bool = False
     saving: bool = False
     indices: tuple[Array, ...] = ()
     mask_mod: Any = None

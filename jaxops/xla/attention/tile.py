@@ -57,8 +57,10 @@ class Tile:
         first = jnp.minimum(step * plan.queries, problem.num_queries - plan.queries)
         self.times = (first, plan.queries)
 
+        # One range for all queries makes each mask a row, and not a matrix.
+        ranges = (0, 1) if problem.level else self.times
         self.start, self.end = (
-            cut(x, [*self._batch, self.times])[..., None, None, :, None]
+            cut(x, [*self._batch, ranges])[..., None, None, :, None]
             for x in (problem.key_start, problem.key_end)
         )
         self.overlaps = once and problem.num_queries % plan.queries != 0

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.chains import finite_max, log_sum_exp
-from jaxops.xla.passes import redo_unless
+from jaxops.xla.passes import largest_in_batch
 
 
 class Call(NamedTuple):
@@ -83,14 +83,11 @@ def is_exact(call: Call, arrived: Array, reverse: bool = False) -> Array:
 
 def has_no_path(call: Call, arrived: Array, dropped: Array) -> Array:
     """Tells of each sequence whether its `dropped` sums [T, B, N] had no term at all."""
-    emissions, valid = call.steps
-    allowed, dropped = (call.transitions > -jnp.inf).astype(emissions.dtype), valid & dropped
+    allowed, dropped = (call.transitions > -jnp.inf).astype(arrived.dtype), call.steps[1] & dropped
 
-    def step(lost: Array, now: Any) -> tuple[Array, None]:
-        paths = (now[0] + now[1] > -jnp.inf).astype(allowed.dtype) @ allowed
-        return lost | (now[2] & (paths > 0)).any(1), None
+    def step(t: Array, lost: Array) -> Array:
+        paths = (arrived[t] + call.emissions[:, t] > -jnp.inf).astype(allowed.dtype) @ allowed
+        return lost | (dropped[t] & (paths > 0)).any(1)
 
-    none = jnp.zeros_like(valid[0, :, 0])
-    return ~redo_unless(
-        ~dropped, none, lambda: lax.scan(step, none, (arrived, emissions, dropped))[0]
-    )
+    steps = jnp.where(largest_in_batch(dropped), len(arrived), 0)
+    return ~lax.fori_loop(0, steps, step, jnp.zeros_like(call.valid[:, 0]))

@@ -93,7 +93,9 @@ class _Tokens:
 
 def _over_chunks(call: Call, step: Callable[[Any, int, Carry], Carry], carry: Carry) -> Carry:
     """Calls `step` with each chunk's first class and length."""
-    length = tuning.LOSS_CHUNK if call.on_cpu else _ACCELERATOR_CHUNK
+    length = _ACCELERATOR_CHUNK
+    if call.on_cpu:
+        length = min(tuning.for_all_cores(tuning.LOSS_CHUNK), length)
     whole, rest = divmod(len(call.weight), length)
     if whole:
         carry = lax.fori_loop(0, whole, lambda i, carry: step(i * length, length, carry), carry)

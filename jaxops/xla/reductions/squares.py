@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import average, center, masked, squares_are_in_range
+from jaxops.core.moments import average, masked, squares_are_in_range
 from jaxops.core.reductions import Reduction
 from jaxops.xla.moments import careful_moments
 from jaxops.xla.passes import redo_unless
@@ -76,9 +76,18 @@ def spread(x: Array, axes: tuple[int, ...], root: bool, wide: Any) -> Array:
     It sums the deviations from a guess at the mean, and their squares, as one complex number.
     """
     axis = folding.longest(x.shape, axes)
-    sizes = [_SAMPLE if a == axis else 1 if a in axes else None for a in range(x.ndim)]
-    _, guess = center(x[tuple(map(slice, sizes))].astype(wide), None, axes)
-    guess = lax.optimization_barrier(guess)
+    # The mean of more than an eighth of a slice is always near enough.
+    count = min(_SAMPLE, x.shape[axis], math.prod(x.shape[a] for a in axes) // 8 + 1)
+    first, *others = (
+        x[
+            tuple(
+                slice(i, i + 1) if a == axis else slice(1 if a in axes else None)
+                for a in range(x.ndim)
+            )
+        ].astype(wide)
+        for i in range(count)
+    )
+    guess = lax.optimization_barrier(first + sum(y - first for y in others) / count)
 
     def read(part: folding.Part) -> Array:
         deviations = part.take(x).astype(wide) - part.take(guess)
