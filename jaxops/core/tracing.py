@@ -68,4 +68,9 @@ def compiled_inline(function: Callable[P, R]) -> Callable[P, R]:
 
 def standing_alone(function: Callable[P, R]) -> Callable[P, R]:
     """Lets XLA:CPU optimize long code once for all layers. It then fuses with nothing outside."""
-    return jax.jit(function, inline=jax.Inline.XLA_LATE) if hasattr(jax, "Inline") else function
+
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        # Closed over, an argument that is not read is not passed, and so need not be computed.
+        return jax.jit(lambda: function(*args, **kwargs), inline=jax.Inline.XLA_LATE)()
+
+    return wrapper if hasattr(jax, "Inline") else function
