@@ -1,4 +1,4 @@
-"""Fast, exact operators for JAX: attention, reductions, normalization, recurrent layers, CRFs."""
+"""Fast, exact operators for JAX: attention, losses, reductions, sorts and sequences."""
 
 from jaxops import array_api, enums, flax, ports
 from jaxops.core.device import interpret_kernels

@@ -103,8 +103,8 @@ def ctc_loss(
         Three of the four paths over two steps give one label, and none gives it twice:
 
         >>> loss = jaxops.ctc_loss(jnp.zeros((2, 2, 2)), [1, 1], label_lengths=[1, 2])
-        >>> [round(p, 3) for p in jnp.exp(-loss).tolist()]
-        [0.75, 0.0]
+        >>> print(*(round(p, 3) for p in jnp.exp(-loss).tolist()))
+        0.75 0.0
     """
     batch, blank = _read(logits, lengths, blank)
     batch = _with_labels(batch, labels, label_lengths, blank)

@@ -90,8 +90,8 @@ def cross_entropy(
 
     Example:
         >>> losses = jaxops.cross_entropy(jnp.array([[1e8, 1e8], [jnp.nan, 0]]), [0, -100])
-        >>> [round(loss, 4) for loss in losses.tolist()]
-        [0.6931, 0.0]
+        >>> print(*(round(loss, 4) for loss in losses.tolist()))
+        0.6931 0.0
     """
     logits = arguments.as_floating(logits, "logits")
     if logits.ndim == 0 or logits.shape[-1] == 0:

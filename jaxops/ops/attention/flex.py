@@ -118,8 +118,8 @@ def flex_attention(
         >>> alibi = lambda score, b, h, q_idx, kv_idx: score - jnp.log(2) * (q_idx - kv_idx)
         >>> zeros, value = jnp.zeros((2, 1, 1)), jnp.array([10.0, 40.0]).reshape(2, 1, 1)
         >>> out = jaxops.flex_attention(zeros, zeros, value, score_mod=alibi, is_causal=True)
-        >>> [round(x, 3) for x in out.ravel().tolist()]
-        [10.0, 30.0]
+        >>> print(*(round(x, 3) for x in out.ravel().tolist()))
+        10.0 30.0
     """
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(
