@@ -181,7 +181,8 @@ def test_a_block_mask_passes_through_jit(batch, size, options, rng):
     matrix &= np.tri(300, 333, dtype=bool) | ("mask_mod" not in options)
     with jax.checking_leaks():
         actual = attend(create(ids))
-    assert_close(actual, jax.nn.dot_product_attention(query, key, value, mask=matrix))
+    expected = jax.nn.dot_product_attention(query, key, value, mask=matrix)
+    assert_close(actual, expected * matrix.any(-1)[:, 0, :, None, None])  # Some queries see no key.
 
 
 def test_hidden_blocks_are_skipped(monkeypatch):
