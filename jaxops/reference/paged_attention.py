@@ -26,7 +26,7 @@ def paged_attention(
     pool, page = key_pages.shape[:2]
     length = page_table.shape[1] * page
     # Packed, it is one long sequence, in which each query's range lies within its own part.
-    shape = (len(page_table), length) if query_starts is None else (page_table.size * page,)
+    shape = (page_table.shape[0], length) if query_starts is None else (page_table.size * page,)
     if query_starts is not None:
         sequence = (query_starts[1:-1] <= jnp.arange(query.shape[0])[:, None]).sum(1)
         key_start, key_end = (x + sequence * length for x in (key_start, key_end))
