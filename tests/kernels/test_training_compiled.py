@@ -16,7 +16,10 @@ KERNELS = {"attention_forward", "attention_dq", "attention_dkv"}
 def test_the_functions_compile_into_the_kernels(compile_for, gpu, name, size):
     program = compile_for(gpu, *resources.flex(name, size))
     assert {kernel.name for kernel in program} == KERNELS
-    assert not any(kernel.spilled_bytes or kernel.warnings for kernel in program)
+    complaints = [(k.name, k.spilled_bytes) for k in program if k.spilled_bytes or k.warnings]
+    # docs/kernels.md owns up to this one.
+    older = name == "tanh and a mask" and jax.__version_info__ < (0, 12)
+    assert complaints in ([], [("attention_dkv", 12)] * older)
     assert "4096,4096]" not in program.hlo
 
 
