@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import saturate
@@ -16,7 +16,7 @@ def quantize(x: Array, dtype: Any, axes: tuple[int, ...]) -> tuple[Array, Array]
     x = x.astype(accumulation_dtype(x.dtype))
     peak = jnp.where(jnp.isfinite(x), abs(x), 0).max(axes, keepdims=True, initial=0)
     # XLA would multiply by a constant's reciprocal, which rounds twice.
-    scale = peak / lax.optimization_barrier(jnp.asarray(largest, x.dtype))
+    scale = peak / jnp.where(peak >= 0, largest, peak)
     scale = jnp.where(peak == 0, 1, scale.clip(single.tiny, single.max)).astype(jnp.float32)
     values = jnp.round((x / scale).clip(-largest, largest)) if integer else x / scale
     return saturate(values, dtype), scale.squeeze(axes)

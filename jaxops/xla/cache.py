@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxops.core.casts import is_float8
-from jaxops.xla import tuning
+from jaxops.xla import narrow, tuning
 
 
 class Call(NamedTuple):
@@ -32,7 +32,8 @@ class Call(NamedTuple):
 
 def refusal(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
-    if not (call.on_cpu and is_float8(call.cache.dtype)):
+    converts = is_float8 if call.slots is None else narrow.is_converted_whole
+    if not (call.on_cpu and converts(call.cache.dtype)):
         return "the formula writes in place, except to float8 on a CPU"
     if call.partitioned or call.exported:
         return "its call to the host can be neither split by the compiler nor exported"
@@ -47,8 +48,10 @@ def forward(call: Call) -> tuple[Array]:
     if call.slots is None:
         write = functools.partial(_write_from, axis=call.axis)
 
+    bits = f"int{8 * call.cache.itemsize}"
+
     def on_host(_: Any, cache: Any, __: Any, update: Any, where: Any) -> None:
-        write(np.asarray(cache).view(np.int8), np.asarray(update).view(np.int8), np.asarray(where))
+        write(np.asarray(cache).view(bits), np.asarray(update).view(bits), np.asarray(where))
 
     result = jax.ShapeDtypeStruct(call.cache.shape, call.cache.dtype)
     run = buffer_callback(on_host, result, input_output_aliases={0: 0}, vmap_method="sequential")

@@ -7,6 +7,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.casts import is_float8
+from jaxops.xla import tuning
+
+
+def is_converted_whole(dtype: Any) -> bool:
+    """Tells whether XLA:CPU converts all of such an array to index it."""
+    return is_float8(dtype) or (dtype == jnp.bfloat16 and not tuning.XLA_INDEXES_BFLOAT16)
+
+
+def as_integers(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Is `packed` for any such array, whose pieces it widens to float32."""
+    if is_float8(x.dtype):
+        return packed(x, jnp.float32)
+    return lax.bitcast_convert_type(x, jnp.int16), lambda piece: lax.bitcast_convert_type(
+        piece.astype(jnp.int32) << 16, jnp.float32
+    )
 
 
 def packed(x: Array, dtype: Any) -> tuple[Array, Callable[[Array], Array]]:

@@ -14,6 +14,8 @@ LANES = 8
 PAGE_BYTES = 4096
 # An earlier XLA stores a broadcast that the parts of a fold use.
 XLA_FUSES_BROADCASTS = jax.__version_info__ >= (0, 11)
+# An earlier XLA converts all of a bfloat16 array to gather from it or scatter into it.
+XLA_INDEXES_BFLOAT16 = jax.__version_info__ >= (0, 11)
 # An earlier XLA stores an input that two reductions read.
 XLA_FUSES_PASSES = jax.__version_info__ >= (0, 12)
 

@@ -1,5 +1,6 @@
 """Score and mask functions, and the cross-entropy, as compiled for a GPU."""
 
+import jax
 import pytest
 
 from tests.kernels import resources, test_flex

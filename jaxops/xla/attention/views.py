@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.casts import is_float8, rescaled
+from jaxops.core.casts import rescaled
 from jaxops.xla import narrow
 
 Index: TypeAlias = Array | int
@@ -51,7 +51,7 @@ def _slice(x: Array, starts: list[Array], sizes: list[int], uses: int | None) ->
 
 def viewed(stored: Array, shape: tuple[int, ...], on_cpu: bool, take: Take = _slice) -> View:
     """Returns the array of `shape` whose pieces `take` finds in `stored`."""
-    as_bytes = on_cpu and is_float8(stored.dtype)
+    as_bytes = on_cpu and narrow.is_converted_whole(stored.dtype)
 
     def read(region: Region, uses: int | None) -> Array:
         starts, sizes = fitted(shape, region)
@@ -59,7 +59,7 @@ def viewed(stored: Array, shape: tuple[int, ...], on_cpu: bool, take: Take = _sl
             return take(stored, starts, sizes, uses)
         # Tied to the step, the cast to bytes stays in the loop and fuses. Hoisted, it would copy.
         tied, starts = lax.optimization_barrier((stored, starts))
-        source, widen = narrow.packed(tied, jnp.float32)
+        source, widen = narrow.as_integers(tied)
         return widen(take(source, starts, sizes, uses))
 
     return View(shape, jnp.dtype(jnp.float32) if as_bytes else stored.dtype, read)
