@@ -95,5 +95,6 @@ def _highest(rank: Array, k: int) -> tuple[Array, Array]:
 def matrix_top_k(x: Array, k: int) -> tuple[Array, Array]:
     """Is `lax.top_k`, which is fast on a float32 matrix unless anything is merged into it."""
     matrix = lax.optimization_barrier(lax.collapse(x[None], 0, -1))
-    best, at = lax.optimization_barrier(lax.top_k(matrix, k))
+    # With one barrier for both results, jax 0.10 aborts inside a `shard_map`.
+    best, at = map(lax.optimization_barrier, lax.top_k(matrix, k))
     return best.reshape(*x.shape[:-1], -1), at.reshape(*x.shape[:-1], -1)
