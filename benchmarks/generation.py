@@ -1,39 +1,55 @@
 """Greedy generation by `examples/generate.py`, beside transformers where that is installed."""
 
 import functools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness import torch_process
-from benchmarks.torch_worker import seconds_per_call
+from benchmarks.torch_worker import peak_mib, seconds_per_call
 from examples import checkpoints, generate
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _TOKENS = "The lighthouse keeper climbed the stairs and", 64
 
+_STORED = "bfloat16, as stored"
+
+
+def _load(weights: str) -> checkpoints.Model:
+    model = checkpoints.load(_MODEL)
+    if weights == _STORED:
+        return model
+    outer, layers = jax.tree.map(lambda x: x.astype(weights), (model.weights, model.layers))
+    return model._replace(weights=outer, layers=layers)
+
+
+def _greedy(model: checkpoints.Model) -> list[int]:
+    steps = generate.generate(model, [model.encode(_PROMPT)], _TOKENS)
+    return [int(tokens[0]) for tokens, _ in steps]
+
+
+def _peak_of_a_run(weights: str) -> float:
+    _greedy(_load(weights))
+    return peak_mib()
+
 
 def report(rounds: int) -> Iterator[str]:
     """Yields a table of tokens a second, with the prompt's time and without compiling."""
-    stored = checkpoints.load(_MODEL)
-    weights, layers = jax.tree.map(lambda x: x.astype(jnp.float32), (stored.weights, stored.layers))
-    models = {
-        "bfloat16, as stored": stored,
-        "float32": stored._replace(weights=weights, layers=layers),
-    }
-    prompt = stored.encode(_PROMPT)
-
-    def ours(model: Any) -> list[int]:
-        return [int(tokens[0]) for tokens, _ in generate.generate(model, [prompt], _TOKENS)]
-
-    tokens = {("jaxops", name): ours(model) for name, model in models.items()}
+    models = {name: _load(name) for name in (_STORED, "float32")}
+    prompt = models[_STORED].encode(_PROMPT)
+    tokens = {("jaxops", name): _greedy(model) for name, model in models.items()}
+    # A fresh process for each, as transformers has.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        peaks = dict(zip(tokens, pool.map(_peak_of_a_run, models), strict=True))
     turns: dict[tuple[str, str], Callable[[], float]] = {
-        ("jaxops", name): functools.partial(seconds_per_call, functools.partial(ours, model), 0)
+        ("jaxops", name): functools.partial(seconds_per_call, functools.partial(_greedy, model), 0)
         for name, model in models.items()
     }
     with torch_process("transformers") as single, torch_process("transformers") as half:
@@ -43,6 +59,7 @@ def report(rounds: int) -> Iterator[str]:
                 request = "benchmarks.generation_torch:greedy", [np.array([prompt])], keywords
                 tokens["transformers", dtype] = torch.ask("load", *request)[0].tolist()
                 turns["transformers", dtype] = functools.partial(torch.ask, "time", 0)
+                peaks["transformers", dtype] = torch.ask("peak")
         times: dict[tuple[str, str], list[float]] = {name: [] for name in turns}
         for _ in range(rounds):
             for name, turn in turns.items():
@@ -50,10 +67,11 @@ def report(rounds: int) -> Iterator[str]:
                 times[name].append(turn())
 
     first = next(iter(turns))
-    yield f"| SmolLM2-135M, {_TOKENS} tokens | weights | tokens a second | same tokens |"
-    yield "| --- | --- | --: | --- |"
+    yield f"| SmolLM2-135M, {_TOKENS} tokens | weights | tokens a second | peak MiB | same tokens |"
+    yield "| --- | --- | --: | --: | --- |"
     for name, seconds in times.items():
         same = "yes" if tokens[name] == tokens[first] else "no"
-        yield f"| {' | '.join(name)} | {_TOKENS / statistics.median(seconds):.1f} | {same} |"
+        rate = _TOKENS / statistics.median(seconds)
+        yield f"| {' | '.join(name)} | {rate:.1f} | {peaks[name]:.0f} | {same} |"
     if single is None:
         yield "\ntransformers was not found. Install it, or name its Python in TORCH_PYTHON."

@@ -5,10 +5,12 @@ Requests and replies are pickled over standard input and output.
 """
 
 import importlib
+import math
 import pickle
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -23,13 +25,20 @@ def seconds_per_call(call: Callable[[], object], budget: float) -> float:
     return sorted(times)[len(times) // 2]
 
 
+def peak_mib() -> float:
+    """Returns this process's peak resident memory, on Linux. `ru_maxrss` counts its parent's."""
+    if sys.platform != "linux":
+        return math.nan
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def _to_numpy(result: Any) -> list[Any]:
     results = result if isinstance(result, tuple | list) else [result]
     return [(y.float() if y.element_size() == 2 else y).detach().numpy() for y in results]
 
 
 def main() -> None:
-    """Answers ("load", factory, arrays, keywords) with results, ("time", budget) with a time."""
+    """Answers ("load", factory, arrays, keywords) with results, ("time", budget) and ("peak",)."""
     torch = importlib.import_module("torch")
 
     def reply(value: object) -> None:
@@ -45,6 +54,8 @@ def main() -> None:
             build = getattr(importlib.import_module(module), name)
             call = build(*map(torch.tensor, arrays), **keywords)
             reply(_to_numpy(call()))
+        elif kind == "peak":
+            reply(peak_mib())
         else:
             reply(seconds_per_call(call, *request))
 
