@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("module", sorted(p.name for p in ROOT.glob("tests/devices/test_*.py")))
 def test_on_eight_devices(module):
     command = [sys.executable, "-m", "pytest", "-q", f"tests/devices/{module}"]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    # Partitioning is over before the machine code is optimized, which would take most of the time.
+    flags = {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = os.environ | flags
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
