@@ -1,15 +1,22 @@
 """Joins attention over disjoint sets of keys."""
 
+import functools
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 
-def merge(outputs: Array, residuals: Array) -> tuple[Array, Array]:
-    """Takes the parts along the first axis, and returns the output and log-sum-exp over all."""
-    top = lax.stop_gradient(residuals.max(0))
+def merge(outputs: Iterable[Array], residuals: Iterable[Array]) -> tuple[Array, Array]:
+    """Returns the output and log-sum-exp over all parts. XLA may store a stack, so none is made."""
+    residuals = list(residuals)
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
     empty = top == -jnp.inf
-    shares = jnp.exp(residuals - jnp.where(empty, 0, top))
-    total = jnp.where(empty, 1, shares.sum(0))
+    shares = [jnp.exp(residual - jnp.where(empty, 0, top)) for residual in residuals]
+    total = jnp.where(empty, 1, sum(shares))
     # A part that saw no key may hold anything.
-    outputs = jnp.where(residuals[..., None] == -jnp.inf, 0, outputs)
-    return (outputs * (shares / total)[..., None]).sum(0), top + jnp.log(total)
+    terms = (
+        jnp.where(residual[..., None] == -jnp.inf, 0, output) * (share / total)[..., None]
+        for output, residual, share in zip(outputs, residuals, shares, strict=True)
+    )
+    return functools.reduce(jnp.add, terms), top + jnp.log(total)

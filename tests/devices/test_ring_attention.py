@@ -94,6 +94,10 @@ def test_memory_falls_in_proportion():
     assert eight < 1.1 * two / 4
 
 
+def test_one_device_holds_no_copy_of_its_output():
+    assert temporaries(1, gradient=False) < 32  # MiB, of which the output has 128.
+
+
 def test_bad_input():
     x = np.ones((1, 8, 1, 2), np.float32)
     ring = functools.partial(on_ring, {"query": x, "key": x, "value": x})

@@ -243,4 +243,4 @@ def _share(lse: Array, total: Array) -> Array:
 
 
 def _merge(a: _Partial, b: _Partial) -> _Partial:
-    return merge(*map(jnp.stack, zip(a, b, strict=True)))
+    return merge(*zip(a, b, strict=True))
