@@ -16,7 +16,6 @@ from examples import checkpoints, generate
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _TOKENS = "The lighthouse keeper climbed the stairs and", 64
-
 _STORED = "bfloat16, as stored"
 
 
@@ -28,13 +27,12 @@ def _load(weights: str) -> checkpoints.Model:
     return model._replace(weights=outer, layers=layers)
 
 
-def _greedy(model: checkpoints.Model) -> list[int]:
-    steps = generate.generate(model, [model.encode(_PROMPT)], _TOKENS)
-    return [int(tokens[0]) for tokens, _ in steps]
+def _greedy(model: checkpoints.Model, prompt: list[int]) -> list[int]:
+    return [int(tokens[0]) for tokens, _ in generate.generate(model, [prompt], _TOKENS)]
 
 
-def _peak_of_a_run(weights: str) -> float:
-    _greedy(_load(weights))
+def _peak_of_a_run(prompt: list[int], weights: str) -> float:
+    _greedy(_load(weights), prompt)
     return peak_mib()
 
 
@@ -42,15 +40,15 @@ def report(rounds: int) -> Iterator[str]:
     """Yields a table of tokens a second, with the prompt's time and without compiling."""
     models = {name: _load(name) for name in (_STORED, "float32")}
     prompt = models[_STORED].encode(_PROMPT)
-    tokens = {("jaxops", name): _greedy(model) for name, model in models.items()}
+    ours = {("jaxops", name): functools.partial(_greedy, m, prompt) for name, m in models.items()}
+    tokens = {name: run() for name, run in ours.items()}
     # A fresh process for each, as transformers has.
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        peaks = dict(zip(tokens, pool.map(_peak_of_a_run, models), strict=True))
+        peaks = {name: pool.submit(_peak_of_a_run, prompt, name[1]).result() for name in ours}
     turns: dict[tuple[str, str], Callable[[], float]] = {
-        ("jaxops", name): functools.partial(seconds_per_call, functools.partial(_greedy, model), 0)
-        for name, model in models.items()
+        name: functools.partial(seconds_per_call, run, 0) for name, run in ours.items()
     }
     with torch_process("transformers") as single, torch_process("transformers") as half:
         for dtype, torch in {"float32": single, "bfloat16": half}.items():
