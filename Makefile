@@ -38,10 +38,10 @@ CUDA ?= cuda13
 test-gpu: export JAX_PLATFORMS = cuda,cpu
 test-gpu: $(VENV)-$(CUDA)/ready
 	$(<D)/bin/python -m jaxops check
-	$(<D)/bin/python -m pytest -v tests/kernels --on-device $(ARGS)
+	$(<D)/bin/python -m pytest -v tests/pallas --on-device $(ARGS)
 
 test-models: $(VENV)/has-test $(VENV)/has-examples
-	$(RUN) -m pytest -m model tests/test_checkpoints.py tests/test_examples.py tests/*/test_example.py
+	$(RUN) -m pytest -m model tests/examples
 
 lint: $(VENV)/has-lint $(VENV)/has-examples $(VENV)/has-bench
 	$(RUN) -m ruff check

@@ -12,7 +12,8 @@ import numpy as np
 
 from benchmarks.harness import torch_process
 from benchmarks.torch_worker import peak_mib, seconds_per_call
-from examples import checkpoints, generate
+from examples import generate
+from examples.lm import checkpoints
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _TOKENS = "The lighthouse keeper climbed the stairs and", 64

@@ -24,7 +24,7 @@ def greedy(prompt: Any, *, model: str, dtype: str, tokens: int) -> Callable[[], 
 
 
 def training_step(document: Any, *, model: str, rate: float) -> Callable[[], Any]:
-    """Does what `examples/training.py` does: checkpointed layers, clipping and Adam."""
+    """Does what `examples/lm/training.py` does: checkpointed layers, clipping and Adam."""
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
     network.gradient_checkpointing_enable()
     optimizer = torch.optim.Adam(network.parameters(), rate, fused=True)

@@ -1,4 +1,4 @@
-"""Continuous batching by `examples/server.py`, beside padded static batches by `generate.py`."""
+"""Continuous batching by `examples/lm/server.py`, beside padded static batches by `generate.py`."""
 
 import statistics
 import time
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from examples import checkpoints, generate
-from examples.scheduler import Request
-from examples.server import Server
+from examples import generate
+from examples.lm import checkpoints
+from examples.lm.scheduler import Request
+from examples.lm.server import Server
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REQUESTS, _BATCH, _PAGES = 64, 16, 256

@@ -13,9 +13,9 @@ from jax import Array
 
 import jaxops
 from benchmarks.harness import torch_process
-from examples import checkpoints, stock, training
 from examples.finetune import Run
-from examples.models import Network, Weights
+from examples.lm import checkpoints, stock, training
+from examples.lm.models import Network, Weights
 
 _MODEL, _RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4
 _LENGTH, _MOST_ROUNDS, _LAYERS = 1024, 5, 24

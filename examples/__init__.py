@@ -1,1 +1,1 @@
-"""Programs that use jaxops, and the models that they share."""
+"""Programs that use jaxops. What they import is in `lm` and `speech`."""

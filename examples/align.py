@@ -23,8 +23,8 @@ import jaxops
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from examples import wav2vec2
-from examples.wav2vec2 import Model
+from examples.speech import wav2vec2
+from examples.speech.wav2vec2 import Model
 
 _SPACE = "|"
 

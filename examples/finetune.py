@@ -20,10 +20,10 @@ import jax
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from examples import checkpoints, stock, training
-from examples.checkpoints import Model
-from examples.models import Network
-from examples.training import Batch
+from examples.lm import checkpoints, stock, training
+from examples.lm.checkpoints import Model
+from examples.lm.models import Network
+from examples.lm.training import Batch
 
 
 class Run:

@@ -24,8 +24,8 @@ import jaxops
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from examples.checkpoints import Model, load
-from examples.models import Network, Weights
+from examples.lm.checkpoints import Model, load
+from examples.lm.models import Network, Weights
 
 
 def _positions(length: int, position: Array, padding: Array) -> Array:

@@ -19,9 +19,9 @@ from pathlib import Path
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from examples.checkpoints import load
-from examples.scheduler import Request
-from examples.server import Server
+from examples.lm.checkpoints import load
+from examples.lm.scheduler import Request
+from examples.lm.server import Server
 
 _PER_REQUEST = ("tokens", "temperature", "top_k", "top_p", "min_p")
 _GUIDE = (

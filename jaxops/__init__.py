@@ -7,14 +7,16 @@ from jaxops.core.preference import use_implementation
 from jaxops.enums import to_kernel_type
 from jaxops.lookup import get_kernel, list_kernels
 from jaxops.ops.attention.block_mask import BlockMask, create_block_mask
+from jaxops.ops.attention.cache import update_cache, write_pages
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.flex import flex_attention
 from jaxops.ops.attention.merge import merge_attention
 from jaxops.ops.attention.multi_head import multi_head_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
+from jaxops.ops.attention.paged import paged_attention
 from jaxops.ops.attention.ring import ring_attention
-from jaxops.ops.cache import update_cache, write_pages
+from jaxops.ops.attention.rope import rope
 from jaxops.ops.crf import (
     CRFDecodeResult,
     crf_decode,
@@ -28,12 +30,12 @@ from jaxops.ops.linear import linear
 from jaxops.ops.losses import cross_entropy, linear_cross_entropy
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
 from jaxops.ops.order import argsort, sort, top_k
-from jaxops.ops.paged_attention import paged_attention
 from jaxops.ops.quantize import Quantized, quantize
 from jaxops.ops.recurrent.layers import GRUResult, LSTMResult, gru, lstm
 from jaxops.ops.recurrent.stack import RNNResult, rnn
 from jaxops.ops.recurrent.stack_weights import RNNWeights
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights
+from jaxops.ops.reductions.boolean import all, any, count_nonzero
 from jaxops.ops.reductions.extremes import (
     ValuesAndIndices,
     argmax,
@@ -46,8 +48,6 @@ from jaxops.ops.reductions.extremes import (
 from jaxops.ops.reductions.reduce_tensor import reduce_tensor
 from jaxops.ops.reductions.segments import segment_reduce
 from jaxops.ops.reductions.statistics import mean, prod, std, sum, var, vector_norm
-from jaxops.ops.reductions.truth import all, any, count_nonzero
-from jaxops.ops.rope import rope
 from jaxops.ops.rope_frequencies import RopeFrequencies, rope_frequencies
 from jaxops.ops.sampling import filter_logits, sample
 from jaxops.ops.softmax import log_softmax, logsumexp, softmax

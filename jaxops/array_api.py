@@ -24,9 +24,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.ops import cumulative_sum as _scans
 from jaxops.ops import order as _order
+from jaxops.ops.reductions import boolean as _boolean
 from jaxops.ops.reductions import extremes as _extremes
 from jaxops.ops.reductions import statistics as _statistics
-from jaxops.ops.reductions import truth as _truth
 from jaxops.ops.reductions.arguments import total_dtype as _total_dtype
 from jaxops.ops.reductions.statistics import vector_norm
 
@@ -86,9 +86,9 @@ max, min = (
 )
 argmax, argmin, any, all = (
     _standing_in(op, "axis out keepdims")
-    for op in (_extremes.argmax, _extremes.argmin, _truth.any, _truth.all)
+    for op in (_extremes.argmax, _extremes.argmin, _boolean.any, _boolean.all)
 )
-count_nonzero = _standing_in(_truth.count_nonzero, "axis keepdims")
+count_nonzero = _standing_in(_boolean.count_nonzero, "axis keepdims")
 sort, argsort = (_standing_in(op, "axis") for op in (_order.sort, _order.argsort))
 cumulative_sum = _scans.cumulative_sum
 

@@ -10,7 +10,6 @@ from jaxops.core.preference import Implementation, check_implementation
 from jaxops.enums import KernelType
 from jaxops.enums.paddle import ACTIVATION_NAMES
 from jaxops.ops import (
-    cache,
     crf,
     ctc,
     cumulative_sum,
@@ -18,15 +17,13 @@ from jaxops.ops import (
     losses,
     normalization,
     order,
-    paged_attention,
     quantize,
-    rope,
     sampling,
     softmax,
 )
-from jaxops.ops.attention import dot_product, flex, merge, multi_head, ring
+from jaxops.ops.attention import cache, dot_product, flex, merge, multi_head, paged, ring, rope
 from jaxops.ops.recurrent import layers, stack
-from jaxops.ops.reductions import extremes, reduce_tensor, segments, statistics, truth
+from jaxops.ops.reductions import boolean, extremes, reduce_tensor, segments, statistics
 from jaxops.ports import kaldi, mxnet, paddle
 
 _OWN_OPS: tuple[Callable[..., Any], ...] = (
@@ -60,7 +57,7 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     order.argsort,
     order.sort,
     order.top_k,
-    paged_attention.paged_attention,
+    paged.paged_attention,
     quantize.quantize,
     reduce_tensor.reduce_tensor,
     ring.ring_attention,
@@ -78,9 +75,9 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     statistics.sum,
     statistics.var,
     statistics.vector_norm,
-    truth.all,
-    truth.any,
-    truth.count_nonzero,
+    boolean.all,
+    boolean.any,
+    boolean.count_nonzero,
 )
 # A port's public names are its ops, in lower case, and its classes.
 _OPS: Mapping[str, Callable[..., Any]] = {op.__name__: op for op in _OWN_OPS} | {

@@ -21,7 +21,7 @@ from pallas_kernels.skeleton.program import (
     Values,
 )
 from pallas_kernels.skeleton.schedule import run
-from pallas_kernels.skeleton.space import shape_refusal, size_drawback, type_refusal
+from pallas_kernels.skeleton.space import too_small, unsupported_shape, unsupported_type
 
 _STATISTICS = ("peak", "log_total", "picked", "shortfall")
 
@@ -37,19 +37,19 @@ class Call(NamedTuple):
     soft_cap: float | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""
     logits = call.logits
-    return type_refusal("logits", logits.dtype) or shape_refusal(logits, (logits.ndim - 1,))
+    return unsupported_type("logits", logits.dtype) or unsupported_shape(logits, (logits.ndim - 1,))
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
-    return size_drawback(call.logits)
+    return too_small(call.logits)
 
 
 def forward(call: Call) -> tuple[Array, ...]:
-    """Returns the statistics that `jaxops.core.entropy` defines."""
+    """Returns the statistics that `jaxops.numerics.entropy` defines."""
 
     def lift(v: Values) -> State:
         z = _capped(v["logits"], call.soft_cap)

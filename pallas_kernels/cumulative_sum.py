@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import arith, memref, vector
 
 from pallas_kernels.launch import launch
 from pallas_kernels.skeleton.plan import Threads
-from pallas_kernels.skeleton.space import FLOATS, MAX_EXTENT, size_drawback, type_refusal
+from pallas_kernels.skeleton.space import FLOATS, MAX_EXTENT, too_small, unsupported_type
 from pallas_kernels.skeleton.window import load, store
 
 _utils: Any = mgpu.utils
@@ -34,21 +34,21 @@ class Call(NamedTuple):
     multiprocessors: int
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernel cannot take this call, or None."""
     x = call.x
     if math.prod(x.shape[call.axis + 1 :]) != 1:
         return "the axis is not the last"
     if x.size == 0 or not _LANES <= x.shape[call.axis] <= MAX_EXTENT:
         return f"the kernel takes rows of {_LANES} to {MAX_EXTENT} elements"
-    return type_refusal("x", x.dtype, (*FLOATS, "int32"))
+    return unsupported_type("x", x.dtype, (*FLOATS, "int32"))
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
     if call.x.size < call.x.shape[call.axis] * _ROWS * call.multiprocessors:
         return "there are too few rows to fill the GPU"
-    return size_drawback(call.x)
+    return too_small(call.x)
 
 
 def forward(call: Call) -> tuple[Array]:

@@ -12,7 +12,7 @@ from pallas_kernels.gpus import Capability
 from pallas_kernels.skeleton.combiners import MOMENTS, ROOT_MEAN_SQUARE, partwise, power_of_two
 from pallas_kernels.skeleton.program import SUM, Program, Stage, State, Values
 from pallas_kernels.skeleton.schedule import run
-from pallas_kernels.skeleton.space import Shape, shape_refusal, size_drawback, type_refusal
+from pallas_kernels.skeleton.space import Shape, too_small, unsupported_shape, unsupported_type
 
 # Large slices are first scaled by this, so that neither x - mean overflows nor the reciprocal of
 # the deviation underflows.
@@ -34,21 +34,21 @@ class Call(NamedTuple):
     bias: Array | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""
     for name in _GRADIENTS:
         if (operand := getattr(call, name)) is None:
             continue
-        if reason := type_refusal(name, operand.dtype):
+        if reason := unsupported_type(name, operand.dtype):
             return reason
         if name != "x" and any(n != 1 for a, n in enumerate(operand.shape) if a not in call.axes):
             return f"the kernels take one {name} for all slices"
-    return shape_refusal(call.x, call.axes)
+    return unsupported_shape(call.x, call.axes)
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
-    return size_drawback(call.x)
+    return too_small(call.x)
 
 
 def forward(call: Call) -> tuple[Array, ...]:

@@ -25,7 +25,13 @@ from pallas_kernels.skeleton.program import (
     where_masked,
 )
 from pallas_kernels.skeleton.schedule import run
-from pallas_kernels.skeleton.space import FLOATS, Shape, shape_refusal, size_drawback, type_refusal
+from pallas_kernels.skeleton.space import (
+    FLOATS,
+    Shape,
+    too_small,
+    unsupported_shape,
+    unsupported_type,
+)
 
 _OPERATORS = {"add": SUM, "multiply": PRODUCT, "max": MAX, "min": MIN}
 
@@ -34,7 +40,7 @@ class Call(NamedTuple):
     """A call as jaxops names it.
 
     Of `reduction` the kernel reads `name`, `operator.name`, `lift`, `identity`, `order`, `picks`,
-    `centered` and `averaged`, as `jaxops.core.reductions` defines them.
+    `centered` and `averaged`, as `jaxops.numerics.reductions` defines them.
     """
 
     x: Array
@@ -53,7 +59,7 @@ class Call(NamedTuple):
         return _OPERATORS[self.reduction.operator.name]
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernel cannot take this reduction, or None."""
     x, reduction = call.x, call.reduction
     if reduction.centered or reduction.order not in (None, 1, 2, math.inf):
@@ -62,13 +68,15 @@ def refusal(call: Call) -> str | None:
         return "Mosaic GPU multiplies across threads only from jax 0.12 on"
     takes_integers = reduction.order is None and not reduction.averaged
     return (
-        type_refusal("x", x.dtype, (*FLOATS, "int32") if takes_integers else FLOATS)
-        or type_refusal("the result", call.dtype, ("int32",) if x.dtype == jnp.int32 else FLOATS)
-        or shape_refusal(x, call.axes, call.where)
+        unsupported_type("x", x.dtype, (*FLOATS, "int32") if takes_integers else FLOATS)
+        or unsupported_type(
+            "the result", call.dtype, ("int32",) if x.dtype == jnp.int32 else FLOATS
+        )
+        or unsupported_shape(x, call.axes, call.where)
     )
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
     spec = jax.typeof(call.x).sharding.spec
     split = call.partitioned or any(spec[a] is not None for a in call.axes)
@@ -76,7 +84,7 @@ def drawback(call: Call) -> str | None:
         return "a reduced axis may be sharded, and a kernel would gather it"
     if call.index_dtype is None and call.reduction.order != 2:
         return "XLA reads the input once too, and fuses the code that computes it"
-    return size_drawback(call.x)
+    return too_small(call.x)
 
 
 def forward(call: Call) -> tuple[Array, ...]:

@@ -10,7 +10,7 @@ from pallas_kernels.gpus import Capability
 from pallas_kernels.skeleton.combiners import EXPONENTIALS, exp, finite, partwise
 from pallas_kernels.skeleton.program import SUM, Program, Stage, State, Values, where_masked
 from pallas_kernels.skeleton.schedule import run
-from pallas_kernels.skeleton.space import Shape, shape_refusal, size_drawback, type_refusal
+from pallas_kernels.skeleton.space import Shape, too_small, unsupported_shape, unsupported_type
 
 
 class Call(NamedTuple):
@@ -24,16 +24,16 @@ class Call(NamedTuple):
     where: Array | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""
-    return type_refusal("x", call.x.dtype) or shape_refusal(call.x, call.axes, call.where)
+    return unsupported_type("x", call.x.dtype) or unsupported_shape(call.x, call.axes, call.where)
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
     if call.kind == "log_softmax":
         return "XLA fuses it with a loss that picks a few entries, where a kernel would write all"
-    return size_drawback(call.x)
+    return too_small(call.x)
 
 
 def forward(call: Call) -> tuple[Array]:

@@ -16,7 +16,7 @@ from jaxops import __main__ as command_line
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")])
 # A module imports only its own layer and lower ones. The top-level modules are layer 0.
-LAYERS = {"ports": 1, "ops": 2, "reference": 3, "xla": 3, "core": 4, "enums": 5}
+LAYERS = {"ports": 1, "ops": 2, "reference": 3, "xla": 3, "numerics": 4, "core": 5, "enums": 6}
 
 
 def imports(path):

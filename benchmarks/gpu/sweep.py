@@ -10,7 +10,7 @@ from jax import Array
 from benchmarks.gpu.attention import CACHES, GROUP, SHAPES, TINY_SHAPE, check, draw, forward_flops
 from benchmarks.gpu.timing import print_header, print_row, seconds_per_call
 from jaxops.core.device import Gpu, target_gpu
-from pallas_kernels import attention
+from pallas_kernels.attention import dot_product as attention
 from pallas_kernels.attention.tiles import Pass, Tiles, choose_tiles, fits, uses_wgmma
 from pallas_kernels.gpus import Capability
 

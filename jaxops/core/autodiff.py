@@ -1,9 +1,9 @@
 """Gives an op a hand-written backward pass, and keeps forward mode and higher orders.
 
 `jax.custom_vjp` would lose forward mode. Here the op has a rule whose tangent is one linear
-primitive. Evaluating that primitive differentiates a plain JAX twin of the op; transposing
-it runs the backward pass, whose own derivative comes from the twin again. So first-order reverse
-mode never touches the twin, and everything else costs what the twin costs.
+primitive. Evaluating that primitive differentiates `differentiable_forward`, the op in plain JAX.
+Transposing it runs the backward pass, whose own derivative comes from `differentiable_forward` too.
+So first-order reverse mode uses only the hand-written passes, and everything else the plain one.
 """
 
 import functools
@@ -31,14 +31,17 @@ Backward: TypeAlias = Callable[
 
 
 def differentiable(
-    forward: Function, backward: Backward | None, twin: Function, names: Sequence[str] = ()
+    forward: Function,
+    backward: Backward | None,
+    differentiable_forward: Function,
+    names: Sequence[str] = (),
 ) -> Function:
     """Joins an opaque forward and backward pass into a function that every transformation takes.
 
     Args:
         forward: maps the operands to the outputs. JAX never differentiates it.
-        backward: the backward pass, or None to differentiate the twin in reverse mode too.
-        twin: the same function as `forward`, in JAX that can be differentiated.
+        backward: the backward pass, or None to derive it from `differentiable_forward`.
+        differentiable_forward: computes the same as `forward`, in plain JAX.
         names: what a policy of `jax.checkpoint` calls the first outputs.
 
     None of them may close over a traced value.
@@ -52,7 +55,10 @@ def differentiable(
             wanted = tuple(t is not None for t in jax.tree.unflatten(tree, tangents))
             smooth = [jnp.issubdtype(y.dtype, jnp.inexact) for y in outputs]
             known, both = jax.tree.flatten((operands, outputs))
-            passes, live = _Passes(backward, twin, both, wanted, smooth), jax.tree.leaves(tangents)
+            passes, live = (
+                _Passes(backward, differentiable_forward, both, wanted, smooth),
+                jax.tree.leaves(tangents),
+            )
             if backward is None:
                 return _put([None] * len(outputs), smooth, passes.push(known, live))
             d_outputs = _tangent_p.bind(
@@ -88,14 +94,14 @@ def named(outputs: Sequence[Array], names: Sequence[str]) -> tuple[Array, ...]:
     return (*map(checkpoint_name, outputs, names), *outputs[len(names) :])
 
 
-def backward_of(twin: Function) -> Backward:
-    """Returns the backward pass that JAX derives from `twin`."""
+def backward_of(differentiable_forward: Function) -> Backward:
+    """Returns the backward pass that JAX derives from `differentiable_forward`."""
 
     def backward(
         operands: Operands, _: Sequence[Array], cotangents: Operands, wanted: tuple[bool, ...]
     ) -> Sequence[Array]:
         used = [c is not None for c in cotangents]
-        function, live = _restricted(twin, operands, wanted, used)
+        function, live = _restricted(differentiable_forward, operands, wanted, used)
         return jax.vjp(function, *live)[1](_pick(cotangents, used))
 
     return backward
@@ -128,19 +134,24 @@ class _Passes:
     def __init__(
         self,
         backward: Backward | None,
-        twin: Function,
+        differentiable_forward: Function,
         tree: Any,
         wanted: tuple[bool, ...],
         smooth: Sequence[bool],
     ) -> None:
-        self.backward, self.twin, self.tree = backward, twin, tree
+        self.backward, self.differentiable_forward, self.tree = (
+            backward,
+            differentiable_forward,
+            tree,
+        )
         self.wanted, self.smooth = wanted, smooth
 
     def push(self, known: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
         operands, _ = self.tree.unflatten(known)
-        return jax.jvp(*_restricted(self.twin, operands, self.wanted, self.smooth), list(tangents))[
-            1
-        ]
+        return jax.jvp(
+            *_restricted(self.differentiable_forward, operands, self.wanted, self.smooth),
+            list(tangents),
+        )[1]
 
     def pull(self, known: Sequence[Array], cotangents: Operands) -> list[Array]:
         arrays, tree = jax.tree.flatten((known, cotangents))
@@ -152,8 +163,8 @@ class _Passes:
             return list(backward(operands, outputs, cotangents, self.wanted))
 
         def rule(arrays: Sequence[Array], _: Any, tangents: Any) -> Any:
-            by_twin = functools.partial(run, backward_of(self.twin))
-            return jvp_of_nonzero(by_twin, arrays, tangents)
+            derived = functools.partial(run, backward_of(self.differentiable_forward))
+            return jvp_of_nonzero(derived, arrays, tangents)
 
         return list(with_rule(functools.partial(run, self.backward), rule, arrays))
 

@@ -47,7 +47,7 @@ def target_gpu() -> Gpu | str:
         return (
             f"the kernels need compute capability 8.0 or more, not {capability[0]}.{capability[1]}"
         )
-    reason = _version_refusal()
+    reason = _unsupported_version()
     if reason and not interpret:
         _warn_once(f"jaxops uses XLA on this GPU: {reason}")
     if not reason and not interpret:
@@ -67,7 +67,7 @@ def interpret_kernels(compute_capability: str = "9.0") -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(_interpreted(_parse_capability(compute_capability)))
-        if _version_refusal() is None:
+        if _unsupported_version() is None:
             stack.enter_context(importlib.import_module("pallas_kernels.interpret").checked())
         yield
 
@@ -80,7 +80,7 @@ def _parse_capability(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _version_refusal() -> str | None:
+def _unsupported_version() -> str | None:
     # Mosaic GPU's interface changes between minor releases, so the range is closed.
     if (0, 11, 2) <= jax.__version_info__[:3] < (0, 13):
         return None

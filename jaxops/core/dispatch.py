@@ -10,9 +10,9 @@ The reference is a function. An XLA lowering or a Pallas kernel is a module with
     Call                                   a class whose fields are the names that it knows
     forward(call) -> outputs
     backward(call, outputs, cotangents)    optional: gradients by name, in the operands' shapes
-    refusal(call)                          optional: why it cannot take the call, or None
-    drawback(call)                         optional: why it is passed over unless it is named
-    twin(call) -> outputs                  optional, XLA only: see `core.autodiff`
+    unsupported_reason(call)                          optional: why it cannot take the call, or None
+    slower_reason(call)                         optional: why it is passed over unless it is named
+    differentiable_forward(call) -> outputs                  optional, XLA only: see `core.autodiff`
 
 An unused output's cotangent is None. Beside the op's names, `Call` may have any of these fields:
 
@@ -76,8 +76,8 @@ class Op:
         opaque: false if JAX may differentiate, map and shard the XLA lowering as it stands.
         broadcasts: whether all operands share leading batch axes, on which all but the first
             may have size 1. `vmap` then adds a batch axis and leaves the code as it is.
-        walks_batch: see `OpaqueCall`. With `broadcasts`, batch axes may be symbolic.
-        stands_alone: see `OpaqueCall`.
+        loops_over_batch: see `OpaqueCall`. With `broadcasts`, batch axes may be symbolic.
+        outlined: see `OpaqueCall`.
         saving: see `Saving`.
         checkpoint_names: what a policy of `jax.checkpoint` calls the outputs.
         join: see `sharding.Join`. The lowering's `backward` then gets the joined outputs.
@@ -90,8 +90,8 @@ class Op:
     hints: frozenset[str] = frozenset()
     opaque: bool = True
     broadcasts: bool = False
-    walks_batch: bool = False
-    stands_alone: bool = False
+    loops_over_batch: bool = False
+    outlined: bool = False
     saving: Saving | None = None
     checkpoint_names: tuple[str, ...] = ()
     join: sharding.Join | None = None
@@ -178,8 +178,10 @@ class _Call:
             return self._unless_named(name, f"it does not know the option {unknown[0]!r}")
         if name == "reference":
             return None
-        reason = self._symbolic_refusal(arrays) if self.op.opaque else None
-        for predicate in ["refusal"] if insisted else ["refusal", "drawback"]:
+        reason = self._symbolic_reason(arrays) if self.op.opaque else None
+        for predicate in (
+            ["unsupported_reason"] if insisted else ["unsupported_reason", "slower_reason"]
+        ):
             if reason is None and hasattr(module, predicate):
                 reason = getattr(module, predicate)(
                     self._bind(module, arrays, _guess(arrays), wanted)
@@ -194,9 +196,9 @@ class _Call:
             )
         return reason
 
-    def _symbolic_refusal(self, arrays: Sequence[Array]) -> str | None:
+    def _symbolic_reason(self, arrays: Sequence[Array]) -> str | None:
         labels = symbolic.symbolic_axes(self.signature(arrays), arrays)
-        if self.op.broadcasts and self.op.walks_batch:
+        if self.op.broadcasts and self.op.loops_over_batch:
             labels = {a: n for a, n in labels.items() if not str(a).startswith("batch")}
         return "tiles cannot be chosen for a symbolic shape" if labels else None
 
@@ -237,19 +239,19 @@ class _Call:
         """Runs the lowering. It may refuse only now, for the target or for what `vmap` added."""
         xla = self.op.xla
         call = self._bind(xla, arrays, target)
-        refused = hasattr(xla, "refusal") and xla.refusal(call)
+        refused = hasattr(xla, "unsupported_reason") and xla.unsupported_reason(call)
         return self.reference(*arrays) if refused else xla.forward(call)
 
     def plain(self, function: autodiff.Function, *arrays: Array) -> Sequence[Array]:
         return sharding.with_inferred_shardings(function, self.signature(arrays), arrays)
 
-    def twin(self, *arrays: Array) -> Sequence[Array]:
+    def differentiable_forward(self, *arrays: Array) -> Sequence[Array]:
         xla = self.op.xla
-        if not hasattr(xla, "twin"):
+        if not hasattr(xla, "differentiable_forward"):
             return self.plain(self.reference, *arrays)
 
         def function(*xs: Array) -> Sequence[Array]:
-            return xla.twin(self._bind(xla, xs, Target(on_cpu=False)))
+            return xla.differentiable_forward(self._bind(xla, xs, Target(on_cpu=False)))
 
         if self.op.broadcasts:
             return self.plain(symbolic.one_at_a_time(function, self.signature(arrays)), *arrays)
@@ -260,7 +262,7 @@ class _Call:
         return autodiff.differentiable(
             with_current_settings(functools.partial(self.forward, on_gpu)),
             backward if hasattr(self.op.xla, "backward") else None,
-            with_current_settings(self.twin),
+            with_current_settings(self.differentiable_forward),
             self.op.checkpoint_names,
         )
 
@@ -275,7 +277,7 @@ class _Call:
             pallas = self._module("pallas")
             return pallas.forward(self._bind(pallas, xs, target))
 
-        call = OpaqueCall(self.name, function, self.twin, self.signature(arrays))
+        call = OpaqueCall(self.name, function, self.differentiable_forward, self.signature(arrays))
         return self._launch(call, on_gpu, range(1, len(arrays)), arrays)
 
     def _backward(
@@ -300,9 +302,11 @@ class _Call:
             gradients = module.backward(self._bind(module, operands, target, wanted), *rest)
             return [gradients[key] for key in wanted]
 
-        def twin(*xs: Array) -> Sequence[Array]:
+        def differentiable_forward(*xs: Array) -> Sequence[Array]:
             operands, outputs, cotangents = jax.tree.unflatten(tree, xs)
-            return autodiff.backward_of(self.twin)(operands, outputs, cotangents, flags)
+            return autodiff.backward_of(self.differentiable_forward)(
+                operands, outputs, cotangents, flags
+            )
 
         inputs, results, _ = self.signature(operands)
         given = tuple(a for a, c in zip(results, cotangents, strict=True) if c is not None)
@@ -310,7 +314,9 @@ class _Call:
         signature = sharding.Signature(inputs + results + given, of_gradients)
         # Under `vmap` each example has its own gradient, even for an operand that they share.
         shared = [i for i in range(1, len(flags)) if not flags[i]]
-        return self._launch(OpaqueCall(name, function, twin, signature), on_gpu, shared, arrays)
+        return self._launch(
+            OpaqueCall(name, function, differentiable_forward, signature), on_gpu, shared, arrays
+        )
 
     def _launch(
         self, call: OpaqueCall, on_gpu: bool, shared: Sequence[int], arrays: Sequence[Array]
@@ -318,11 +324,11 @@ class _Call:
         call = dataclasses.replace(
             call,
             function=with_current_settings(call.function),
-            twin=with_current_settings(call.twin),
+            differentiable_forward=with_current_settings(call.differentiable_forward),
             broadcasts=frozenset(shared) if self.op.broadcasts else None,
             has_kernel=on_gpu,
-            walks_batch=self.op.walks_batch,
-            stands_alone=self.op.stands_alone,
+            loops_over_batch=self.op.loops_over_batch,
+            outlined=self.op.outlined,
         )
         return call_opaque(call, arrays)
 

@@ -21,7 +21,7 @@ from jaxops.core import partitioning, sharding, symbolic
 from jaxops.core.autodiff import jvp_of_nonzero
 from jaxops.core.device import default_device
 from jaxops.core.origin import Origin, origin_of
-from jaxops.core.tracing import standing_alone
+from jaxops.core.tracing import outlined
 
 
 class Target(NamedTuple):
@@ -48,24 +48,24 @@ class OpaqueCall:
     Attributes:
         name: shown in jaxprs and profiles.
         function: takes a `Target`, then the operands, and returns the results.
-        twin: takes the operands, and returns the same results in JAX that can be differentiated.
+        differentiable_forward: takes the operands, and returns the same results in plain JAX.
             It also serves for a shape that is symbolic.
         signature: the labels of their axes.
         broadcasts: set if every array has the same leading batch axes, any number of them. It
             lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
         has_kernel: whether `function` launches a Pallas kernel, except on a CPU.
-        walks_batch: whether its tuned form for a CPU walks or merges the axes that may be sharded.
-        stands_alone: whether that form loses nothing by `tracing.standing_alone`.
+        loops_over_batch: whether its XLA form for a CPU loops over or merges a shardable axis.
+        outlined: whether that form loses nothing by `tracing.outlined`.
     """
 
     name: str
     function: Callable[..., Sequence[Array]]
-    twin: sharding.Function
+    differentiable_forward: sharding.Function
     signature: sharding.Signature
     broadcasts: frozenset[int] | None = None
     has_kernel: bool = False
-    walks_batch: bool = False
-    stands_alone: bool = False
+    loops_over_batch: bool = False
+    outlined: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -114,7 +114,7 @@ class _Forms:
 
     def _wants_rule(self, target: Target) -> bool:
         if target.on_cpu:  # A rule's operands are stored.
-            return self.call.walks_batch and target.origin is Origin.STORED
+            return self.call.loops_over_batch and target.origin is Origin.STORED
         return self.call.has_kernel
 
     def _trace(self, target: Target, with_rule: bool) -> Any:
@@ -122,14 +122,18 @@ class _Forms:
         function: sharding.Function
         function = jax.named_call(functools.partial(call.function, target), name=call.name)
         tuned = target.on_cpu and not (target.partitioned or target.exported or with_rule)
-        if call.stands_alone and tuned:
-            function = standing_alone(function)
+        if call.outlined and tuned:
+            function = outlined(function)
         if with_rule:
             whole = self.traced(target, False)
             function = partitioning.on_auto_shards(function, call.signature, whole)
         elif symbolic.any_symbolic(self.shapes):
-            loops = call.walks_batch and call.broadcasts is not None
-            function = symbolic.one_at_a_time(function, call.signature) if loops else call.twin
+            loops = call.loops_over_batch and call.broadcasts is not None
+            function = (
+                symbolic.one_at_a_time(function, call.signature)
+                if loops
+                else call.differentiable_forward
+            )
         return jax.make_jaxpr(function)(*self.shapes)
 
 
@@ -186,8 +190,13 @@ def _batch(
 
     shared_label: sharding.Labels = ()
     if call.broadcasts is None:
-        function, twin = _mapped(call.function, in_axes), jax.vmap(call.twin, in_axes)
-        call = dataclasses.replace(call, function=function, twin=twin)
+        function, differentiable_forward = (
+            _mapped(call.function, in_axes),
+            jax.vmap(call.differentiable_forward, in_axes),
+        )
+        call = dataclasses.replace(
+            call, function=function, differentiable_forward=differentiable_forward
+        )
     else:
         shared_label = (None,)
         operands = [jnp.expand_dims(x, 0) if i in shared else x for i, x in enumerate(operands)]
@@ -206,7 +215,7 @@ def _batch(
 def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, call: OpaqueCall, **params: Any
 ) -> tuple[Any, Any]:
-    d_results = jvp_of_nonzero(call.twin, tuple(operands), tuple(tangents))
+    d_results = jvp_of_nonzero(call.differentiable_forward, tuple(operands), tuple(tangents))
     return _opaque_p.bind(*operands, call=call, **params), list(d_results)
 
 

@@ -66,7 +66,7 @@ def compiled_inline(function: Callable[P, R]) -> Callable[P, R]:
     return compiled(function, jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
-def standing_alone(function: Callable[P, R]) -> Callable[P, R]:
+def outlined(function: Callable[P, R]) -> Callable[P, R]:
     """Lets XLA:CPU optimize long code once for all layers. It then fuses with nothing outside."""
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

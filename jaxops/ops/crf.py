@@ -19,11 +19,11 @@ from jaxops.core.arguments import (
     is_concrete,
 )
 from jaxops.core.casts import nan_unless
-from jaxops.core.chains import finite_max
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
+from jaxops.numerics.logsumexp import finite_max
 from jaxops.ops.parameters import as_optional_parameter, as_parameter, positive_size
 from jaxops.ops.sequence_batch import (
     allowing_gathers,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops.core import dispatch, reductions
+from jaxops.core import dispatch
 from jaxops.core.arguments import (
     accumulation_dtype,
     as_positions,
@@ -24,6 +24,7 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled
+from jaxops.numerics import reductions
 from jaxops.ops.reductions.canonical import reduce
 from jaxops.ops.sequence_batch import (
     allowing_gathers,

@@ -20,7 +20,7 @@ def _layout(x: Array, axis: int) -> dispatch.Layout:
 
 
 _OP = dispatch.Op(
-    reference.cumulative_sum, xla, _layout, "pallas_kernels.cumulative_sum", walks_batch=True
+    reference.cumulative_sum, xla, _layout, "pallas_kernels.cumulative_sum", loops_over_batch=True
 )
 
 

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 from jaxops.core import arguments
 from jaxops.core.casts import nan_unless, saturate
 from jaxops.core.dispatch import Layout, Op, run
-from jaxops.core.entropy import Statistics, join_shards
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
+from jaxops.numerics.entropy import Statistics, join_shards
 from jaxops.ops.attention.validation import read_soft_cap
 from jaxops.ops.linear import read_layer
 from jaxops.reference import losses as reference
@@ -51,7 +51,7 @@ _OF_PRODUCTS = Op(
     xla_products,
     _layout,
     hints=frozenset({"classes", "size"}),
-    walks_batch=True,
+    loops_over_batch=True,
     join=join_shards,
 )
 

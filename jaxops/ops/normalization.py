@@ -17,9 +17,9 @@ from jaxops.core.arguments import (
     static_float,
 )
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import lowered_to_float
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled_inline
+from jaxops.numerics.moments import lowered_to_float
 from jaxops.ops.reductions.arguments import (
     Axis,
     Slices,

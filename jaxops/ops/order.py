@@ -11,10 +11,10 @@ from jaxops.core import dispatch, sharding
 from jaxops.core.arguments import static_flag, static_int
 from jaxops.core.autodiff import differentiated_as
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import masked
 from jaxops.core.preference import Implementation
-from jaxops.core.reductions import MAX, MIN
 from jaxops.core.tracing import compiled, with_current_settings
+from jaxops.numerics.moments import masked
+from jaxops.numerics.reductions import MAX, MIN
 from jaxops.ops.reductions.arguments import at_rank, axis_labels, read_slices
 from jaxops.ops.reductions.extremes import ValuesAndIndices
 from jaxops.reference import order as reference
@@ -28,7 +28,7 @@ def _layout(x: Array, axis: int) -> dispatch.Layout:
 
 
 _VALUES = dispatch.Op(reference.sort, xla_values, _layout)
-_POSITIONS = dispatch.Op(reference.positions, xla_positions, _layout, walks_batch=True)
+_POSITIONS = dispatch.Op(reference.positions, xla_positions, _layout, loops_over_batch=True)
 
 
 @accepts_foreign

@@ -7,9 +7,9 @@ from jax.typing import ArrayLike
 from jaxops.core import dispatch
 from jaxops.core.arguments import static_flag
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import lowered_to_float
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled_inline
+from jaxops.numerics.moments import lowered_to_float
 from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
 from jaxops.reference import softmax as reference
 from jaxops.xla import softmax as xla

@@ -24,9 +24,9 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.enums import OpReqType
+from jaxops.ops.attention.sliding_window import window_mask, window_product
 from jaxops.ops.parameters import as_parameter, positive_size
 from jaxops.ops.sequence_batch import as_lengths
-from jaxops.ops.sliding_window import window_mask, window_product
 
 __all__ = [
     "div_sqrt_dim",

@@ -21,9 +21,9 @@ from jaxops.core.arguments import (
     check_broadcasts_to,
     static_float,
 )
-from jaxops.core.cells import Activation, gru_reset, gru_update, lstm_cell
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
+from jaxops.numerics.cells import Activation, gru_reset, gru_update, lstm_cell
 from jaxops.ops.crf import as_emissions
 from jaxops.ops.normalization import layer_norm
 from jaxops.ops.parameters import as_optional_parameter, as_parameter

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.casts import nan_unless
-from jaxops.core.chains import finite_max, log_sum_exp
+from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 
 
 def best_path(

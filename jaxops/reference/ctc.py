@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.chains import finite_max, log_sum_exp
 from jaxops.core.sharding import vary_like
+from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 
 
 def log_likelihood(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.entropy import Statistics
+from jaxops.numerics.entropy import Statistics
 
 
 def of_logits(

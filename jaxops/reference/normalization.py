@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import nan_unless
-from jaxops.core.moments import average, center, masked, root_of, safe_divisor
+from jaxops.numerics.moments import average, center, masked, root_of, safe_divisor
 
 
 def normalize(

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
-from jaxops.core.moments import masked
+from jaxops.numerics.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
+from jaxops.numerics.moments import masked
 
 
 def layer(

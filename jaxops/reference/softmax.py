@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.extremes import extreme
-from jaxops.core.moments import masked
-from jaxops.core.reductions import MAX
+from jaxops.numerics.extremes import extreme
+from jaxops.numerics.moments import masked
+from jaxops.numerics.reductions import MAX
 
 
 def softmax(

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.chains import finite_max, log_sum_exp
 from jaxops.core.sharding import vary_like
+from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 
 
 class Call(NamedTuple):
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     saving: bool = False
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why there is no loop to tune, or None."""
     return "an axis is empty" if 0 in (call.log_probs.size, call.labels.size) else None
 
@@ -62,7 +62,7 @@ def forward(call: Call, smooth: bool = False) -> tuple[Array, ...]:
     return shifts.sum(0) + rest, *shares, *[in_blank] * call.saving
 
 
-twin = functools.partial(forward, smooth=True)
+differentiable_forward = functools.partial(forward, smooth=True)
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:

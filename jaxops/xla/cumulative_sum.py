@@ -23,7 +23,7 @@ class Call(NamedTuple):
     partitioned: bool
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if not call.on_cpu:
         return "its forms are tuned for a CPU"
@@ -47,7 +47,7 @@ def forward(call: Call) -> tuple[Array]:
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the totals from the other end."""
     (d,), axis = cotangents, call.axis
-    if refusal(call):
+    if unsupported_reason(call):
         return {"x": lax.cumsum(d.astype(accumulation_dtype(d.dtype)), axis, True).astype(d.dtype)}
     return {"x": jnp.flip(forward(call._replace(x=jnp.flip(d, axis)))[0], axis)}
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.moments import masked
+from jaxops.numerics.moments import masked
 from jaxops.xla import narrow, tuning
 from jaxops.xla.passes import separate_copies
 from jaxops.xla.reductions import folding
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     partitioned: bool
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if not call.on_cpu or call.partitioned:
         return "its forms are tuned for one CPU"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import average, masked, pivot, safe_divisor
+from jaxops.numerics.moments import average, masked, pivot, safe_divisor
 from jaxops.xla.passes import separate_copies
 
 

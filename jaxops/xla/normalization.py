@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.autodiff import Operands
-from jaxops.core.moments import average, count, masked, root_of, squares_are_in_range
 from jaxops.core.origin import Origin
-from jaxops.core.tracing import standing_alone
+from jaxops.core.tracing import outlined
+from jaxops.numerics.moments import average, count, masked, root_of, squares_are_in_range
 from jaxops.xla import tuning
 from jaxops.xla.moments import Moments, careful_moments, deviations, moments
 from jaxops.xla.passes import redo_unless, separate_copies
@@ -118,7 +118,7 @@ def _statistics(call: Call) -> Moments:
     if not call.in_passes:
         return moments_of(call.x, call.where)
     # All passes read the stored input, and none an unrounded form that XLA computes for it.
-    function = moments_of if call.partitioned or call.exported else standing_alone(moments_of)
+    function = moments_of if call.partitioned or call.exported else outlined(moments_of)
     return function(lax.optimization_barrier(call.x), call.where)
 
 

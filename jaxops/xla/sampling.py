@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.core.moments import masked
+from jaxops.numerics.moments import masked
 from jaxops.xla import tuning
 from jaxops.xla.order.positions import matrix_top_k
 from jaxops.xla.order.ranks import mirrored
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     top_p: Array | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if call.top_k is None and call.top_p is None:
         return "without top_k or top_p there is nothing to search for"

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import masked
 from jaxops.core.origin import Origin
-from jaxops.core.reductions import MAX
+from jaxops.numerics.moments import masked
+from jaxops.numerics.reductions import MAX
 from jaxops.xla import tuning
 from jaxops.xla.passes import floored, separate_copies
 from jaxops.xla.reductions import fold_values, folding

@@ -1,4 +1,4 @@
-"""A tile of the dropout mask that `jaxops.core.dropout` defines, computed in registers."""
+"""A tile of the dropout mask that `jaxops.numerics.dropout` defines, computed in registers."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -15,7 +15,7 @@ from pallas_kernels.attention.tracing import TILE_AXES, Value
 
 
 class Closures(NamedTuple):
-    """The operands. `jaxops.xla.attention.Problem` defines them; the arrays are flat here."""
+    """The operands. `jaxops.xla.attention.dot_product.Problem` defines them; the arrays are flat here."""
 
     indices: Sequence[Any]
     mask: Sequence[Any]
@@ -24,23 +24,23 @@ class Closures(NamedTuple):
 
 
 class Functions(NamedTuple):
-    """Each is None, or a `jaxops.core.mods.Mod`."""
+    """Each is None, or a `jaxops.numerics.mods.Mod`."""
 
     mask: Any
     bias: Any
     score: Any
     block_size: int
 
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Returns why the kernels cannot run them, or None."""
         for kind, jaxpr in self._jaxprs():
-            if reason := tracing.refusal(jaxpr):
+            if reason := tracing.unsupported_reason(jaxpr):
                 return f"{'mask_mod' if kind == 'mask' else 'score_mod'} {reason}"
         return None
 
-    def slope_refusal(self) -> str | None:
+    def unsupported_slope(self) -> str | None:
         """Does the same for the backward pass."""
-        reason = self.score and tracing.refusal(_with_slope(self.score))
+        reason = self.score and tracing.unsupported_reason(_with_slope(self.score))
         return reason and f"the derivative of score_mod {reason}"
 
     @property

@@ -103,7 +103,7 @@ def _body(eqn: Any) -> Any:
     return getattr(closed, "jaxpr", closed)
 
 
-def refusal(jaxpr: Any) -> str | None:
+def unsupported_reason(jaxpr: Any) -> str | None:
     """Returns what a function does that a kernel cannot, or None."""
     for eqn in _equations(jaxpr):
         name, result = eqn.primitive.name, eqn.outvars[0].aval

@@ -30,7 +30,7 @@ def run(
     Args:
         program: what to run.
         operands: arrays of one rank that broadcast together, or None for one that is absent.
-        axes: the axes of a slice, for which `space.shape_refusal` has no objection.
+        axes: the axes of a slice, for which `space.unsupported_shape` has no objection.
         capability: the GPU to plan for.
         interpret: whether to run on the CPU.
     """

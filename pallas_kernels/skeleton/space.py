@@ -87,14 +87,14 @@ def space_of(shapes: Sequence[Shape], axes: Shape) -> Space:
     return Space(original, (*groups, ()), len(groups))
 
 
-def type_refusal(name: str, dtype: Any, accepted: Sequence[str] = FLOATS) -> str | None:
+def unsupported_type(name: str, dtype: Any, accepted: Sequence[str] = FLOATS) -> str | None:
     """Returns why the kernels cannot take `name` in this type, or None."""
     if jnp.dtype(dtype).name in accepted:
         return None
     return f"{name} is {jnp.dtype(dtype).name}, and the kernels take {', '.join(accepted)}"
 
 
-def shape_refusal(x: Array, axes: Shape, where: Array | None = None) -> str | None:
+def unsupported_shape(x: Array, axes: Shape, where: Array | None = None) -> str | None:
     """Returns why the kernels cannot reduce `x` over `axes`, or would be slow at it, or None."""
     if not all(isinstance(size, int) for size in x.shape):
         return "the shape is symbolic"
@@ -119,7 +119,7 @@ def shape_refusal(x: Array, axes: Shape, where: Array | None = None) -> str | No
     return None
 
 
-def size_drawback(x: Array) -> str | None:
+def too_small(x: Array) -> str | None:
     """Returns why XLA should be the better choice for an input of this size, or None."""
     if x.size < _WORTH_A_LAUNCH:
         return "the array is small, and XLA can save a launch by fusing it with its neighbours"

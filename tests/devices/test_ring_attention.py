@@ -9,7 +9,7 @@ from jax import P
 
 import jaxops
 from benchmarks.ring_memory import temporaries
-from tests.attention.cases import Case, check_case, make_case
+from tests.ops.attention.cases import Case, check_case, make_case
 from tests.support import assert_close, check_transformation
 
 T = 48

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core import mods, sharding
+from jaxops.core import sharding
 from jaxops.core.arguments import static_int
-from jaxops.core.mods import Mod
-from jaxops.core.pairs import Pairs
 from jaxops.core.tracing import compiled
+from jaxops.numerics import mods
+from jaxops.numerics.mods import Mod
+from jaxops.numerics.pairs import Pairs
 from jaxops.ops.attention.functions import MaskFunction, read_mask_mod
 
 BLOCK_SIZE = 128

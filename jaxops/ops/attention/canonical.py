@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core import dropout
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.dispatch import Layout, Op, Saving, run
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
+from jaxops.numerics import dropout
 from jaxops.ops.attention.key_range import Limits, key_range
 from jaxops.ops.attention.validation import Arrays, Options
-from jaxops.reference import attention as reference
-from jaxops.xla import attention as xla
+from jaxops.reference.attention import dot_product as reference
+from jaxops.xla.attention import dot_product as xla
 
 
 class AttentionResult(NamedTuple):
@@ -85,15 +85,15 @@ _ATTENTION = Op(
     reference=reference.attention,
     xla=xla,
     layout=_layout,
-    pallas="pallas_kernels.attention",
+    pallas="pallas_kernels.attention.dot_product",
     # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
     hints=frozenset(
         {"padded", "band", "reach", "sloped", "level"}
         | {"needs_residual", "saving", "blocks", "block_size"}
     ),
     broadcasts=True,
-    walks_batch=True,
-    stands_alone=True,
+    loops_over_batch=True,
+    outlined=True,
     # The backward pass subtracts a product with the output from terms that nearly equal it.
     saving=Saving({"saving": True, "unrounded": True}, _rounded),
     checkpoint_names=CHECKPOINT_NAMES,

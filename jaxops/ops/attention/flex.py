@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops.core import arguments, mods
+from jaxops.core import arguments
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.mods import Mod
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
+from jaxops.numerics import mods
+from jaxops.numerics.mods import Mod
 from jaxops.ops.attention import score_forms, validation
 from jaxops.ops.attention.block_mask import BLOCK_SIZE, BlockMask, find_blocks, number_rows
 from jaxops.ops.attention.canonical import AttentionResult, Functions, attend, make_operands

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.core import mods
-from jaxops.core.mods import Mod
+from jaxops.numerics import mods
+from jaxops.numerics.mods import Mod
 
 MaskFunction = Callable[[Array, Array, Array, Array], Any]
 ScoreFunction = Callable[[Array, Array, Array, Array, Array], Any]

@@ -13,7 +13,7 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.ops.attention.canonical import AttentionResult
-from jaxops.reference import merge as reference
+from jaxops.reference.attention import merge as reference
 
 
 def _layout(outputs: Array) -> Layout:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import dropout
 from jaxops.core.arguments import (
     accumulation_dtype,
     as_floating,
@@ -21,6 +20,7 @@ from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.sharding import Signature, with_inferred_shardings
 from jaxops.core.tracing import compiled
+from jaxops.numerics import dropout
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights, checked_weights

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops.core import dropout
 from jaxops.core.arguments import accumulation_dtype, as_floating, static_flag
 from jaxops.core.autodiff import differentiable
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
+from jaxops.numerics import dropout
 from jaxops.ops.attention.canonical import (
     CHECKPOINT_NAMES,
     AttentionResult,
@@ -27,7 +27,7 @@ from jaxops.ops.attention.canonical import (
 from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.key_range import Limits
 from jaxops.ops.attention.validation import Arrays, Options, read_arguments, read_sizes
-from jaxops.reference.merge import merge
+from jaxops.reference.attention.merge import merge
 
 # An output, at least float32, and its log-sum-exp, over some of the keys.
 _Partial = tuple[Array, Array]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.core import mods
-from jaxops.core.mods import Mod
+from jaxops.numerics import mods
+from jaxops.numerics.mods import Mod
 
 Closure = tuple[Mod, tuple[Any, ...]]
 

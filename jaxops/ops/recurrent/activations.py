@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jaxops.core.cells import ACTIVATIONS
 from jaxops.enums import KernelType
 from jaxops.enums.paddle import ACTIVATION_NAMES
+from jaxops.numerics.cells import ACTIVATIONS
 
 
 def activation_name(value: Any, name: str) -> str:

@@ -17,9 +17,9 @@ from jax.typing import ArrayLike
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to, static_flag
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import masked
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
+from jaxops.numerics.moments import masked
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights, checked_gru, checked_lstm
 from jaxops.ops.sequence_batch import as_lengths, as_sequences, over_batch, within_lengths
 from jaxops.reference import recurrent as reference
@@ -41,7 +41,7 @@ _OP = dispatch.Op(
     reference.layer,
     xla,
     _layout,
-    walks_batch=True,
+    loops_over_batch=True,
     saving=dispatch.Saving({"saving": True}, lambda outputs: outputs[:-3]),
 )
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import dropout
 from jaxops.core.arguments import as_floating, check_broadcasts_to, read_dropout
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
+from jaxops.numerics import dropout
 from jaxops.ops.recurrent.layers import run_layer
 from jaxops.ops.recurrent.stack_weights import RNNWeights
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights, add_biases, gru_biases

@@ -15,11 +15,11 @@ from jax import Array
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, static_flag
-from jaxops.core.moments import masked
 from jaxops.core.preference import Implementation
-from jaxops.core.reductions import Reduction
 from jaxops.core.symbolic import any_symbolic
 from jaxops.core.tracing import compiled_inline
+from jaxops.numerics.moments import masked
+from jaxops.numerics.reductions import Reduction
 from jaxops.ops.reductions import derivatives
 from jaxops.ops.reductions.arguments import DType, Slices, at_rank, axis_labels
 from jaxops.reference import reductions as reference
@@ -33,7 +33,7 @@ def _layout(x: Array, axes: tuple[int, ...], index_dtype: Any = None) -> dispatc
 
 _VALUES = dispatch.Op(reference.reduce, xla, _layout, "pallas_kernels.reductions")
 # Folding finds an index so much faster that it is worth gathering a reduced axis that is sharded.
-_WITH_INDEX = dataclasses.replace(_VALUES, walks_batch=True)
+_WITH_INDEX = dataclasses.replace(_VALUES, loops_over_batch=True)
 
 
 def reduce(

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core import extremes, sharding
+from jaxops.core import sharding
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.derivative_rule import with_rule
-from jaxops.core.moments import average, count, masked, pivot
-from jaxops.core.reductions import Reduction
 from jaxops.core.tracing import with_current_settings
+from jaxops.numerics import extremes
+from jaxops.numerics.moments import average, count, masked, pivot
+from jaxops.numerics.reductions import Reduction
 from jaxops.ops.reductions.arguments import axis_labels
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core import reductions
 from jaxops.core.arguments import (
     accumulation_dtype,
     as_array,
@@ -22,9 +21,10 @@ from jaxops.core.arguments import (
 from jaxops.core.casts import saturate
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
-from jaxops.core.reductions import Reduction
 from jaxops.core.tracing import compiled_inline
 from jaxops.enums import NanPropagation, ReduceTensorIndices, ReduceTensorOp
+from jaxops.numerics import reductions
+from jaxops.numerics.reductions import Reduction
 from jaxops.ops.reductions.arguments import (
     Axis,
     DType,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.core import dispatch, reductions
+from jaxops.core import dispatch
 from jaxops.core.arguments import (
     as_positions,
     read_enum,
@@ -19,10 +19,11 @@ from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.enums import ReduceTensorIndices, ReduceTensorOp
+from jaxops.numerics import reductions
 from jaxops.ops.reductions.arguments import axis_labels, read_slices
 from jaxops.ops.reductions.extremes import ValuesAndIndices
 from jaxops.ops.reductions.reduce_tensor import REDUCTIONS, read_index_dtype, value_dtype
-from jaxops.reference import segments as reference
+from jaxops.reference.reductions import segments as reference
 
 
 def _layout(x: Array, indexed: bool) -> dispatch.Layout:

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core import reductions
 from jaxops.core.arguments import accumulation_dtype, as_array, static_flag, static_float
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.moments import count, lowered_to_float, masked
 from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled_inline
+from jaxops.numerics import reductions
+from jaxops.numerics.moments import count, lowered_to_float, masked
 from jaxops.ops.reductions.arguments import (
     Axis,
     DType,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core import dropout
+from jaxops.numerics import dropout
 from jaxops.xla import tuning
 from jaxops.xla.attention import mods
 from jaxops.xla.attention.plan import is_decoding
@@ -60,11 +60,13 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
         seen = (lax.stop_gradient(bias).max((-3, -2)) != -jnp.inf)[..., None]
 
     key, value = (
-        tile.pinned(tile.merge_strands(only(seen, tile.keys(x, times)).astype(operand_dtype(tile))))
+        tile.pinned(
+            tile.merge_kv_heads(only(seen, tile.keys(x, times)).astype(operand_dtype(tile)))
+        )
         for x in (problem.key, problem.value)
     )
     bias, live = (x if x is None else tile.pinned(tile.as_matrices(x)) for x in (bias, live))
-    return Chunk(times, key, value, bias, live, seen if seen is None else tile.merge_strands(seen))
+    return Chunk(times, key, value, bias, live, seen if seen is None else tile.merge_kv_heads(seen))
 
 
 def load_queries(tile: Tile, live: Array | None = None, scaled: bool = True) -> tuple[Array, Scale]:

@@ -32,7 +32,7 @@ def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
         return keys.astype(dtype) * rows[..., first : first + width]
 
     sums = _add_up([term(first) for first in range(0, query.shape[-1], width)]).sum(-1)
-    sums = tile.merge_strands(tile.head_major(lax.optimization_barrier(sums)))
+    sums = tile.merge_kv_heads(tile.head_major(lax.optimization_barrier(sums)))
     return tile.pinned(only(chunk.seen, sums).swapaxes(-1, -2))
 
 
@@ -63,7 +63,7 @@ def _columns(size: int) -> int:
 
 
 def _in_cache_order(tile: Tile, x: Array) -> Array:
-    """Splits the strands of `[L, s, t, x]`, and orders time and heads as the cache does."""
+    """Splits the key heads of `[L, s, t, x]`, and orders time and heads as the cache does."""
     block = tile.plan.block if len(x) > 1 else (1,) * len(tile.plan.block)
     x = x.reshape(block + x.shape[1:])
     x = x if tile.problem.heads_first else x.swapaxes(-3, -4)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.pairs import Pairs
+from jaxops.numerics.pairs import Pairs
 from jaxops.xla.attention.tile import Tile
 from jaxops.xla.attention.views import Index, cut
 

@@ -10,13 +10,13 @@ from jaxops.xla.attention.problem import Problem
 # comfortably allows: this many float32 logits are 256 MiB.
 _ACCELERATOR_LOGITS = 2**26
 # Derivatives hold several arrays of logits at once, on a device that is not known yet.
-TWIN_LOGITS = 2**20
+DIFFERENTIABLE_LOGITS = 2**20
 # Shorter tiles leave an accelerator's matrix units idle.
 _SHORTEST_WIDE_TILE = 128
 
 
 class Plan(NamedTuple):
-    """The extent of one step: on each of the problem's strands, in queries, and in keys.
+    """The extent of one step: on each axis of the problem's `kv_heads`, in queries, and in keys.
 
     If there is a `long_keys`, the forward pass takes chunks of that length first. If there are
     `chunks`, every tile takes that many, in range or not.
@@ -112,7 +112,7 @@ def has_short_rows(problem: Problem) -> bool:
 
 
 def _whole_rows_that_fit(problem: Problem) -> int:
-    return _wide_logits(problem) // (math.prod(problem.strands) * problem.group * _widest(problem))
+    return _wide_logits(problem) // (math.prod(problem.kv_heads) * problem.group * _widest(problem))
 
 
 def fused_backward_plan(problem: Problem) -> Plan:
@@ -122,7 +122,7 @@ def fused_backward_plan(problem: Problem) -> Plan:
     rows = max(_whole_rows_that_fit(problem), _SHORTEST_WIDE_TILE)
     queries = _even_tile(problem.num_queries, min(rows, max(problem.reach, 512)))
     keys = min(_widest(problem) + queries - 1, problem.num_keys)
-    return Plan(problem.strands, queries, keys, on_cpu=False)
+    return Plan(problem.kv_heads, queries, keys, on_cpu=False)
 
 
 def _widest(problem: Problem) -> int:
@@ -135,8 +135,8 @@ def _whole_rows(problem: Problem, logits: int) -> Plan:
     keys = min(problem.reach + queries - 1, problem.num_keys)
     # The reach holds for one sequence: the windows of two may lie anywhere.
     one_range = keys < problem.num_keys
-    strands = tuning.for_all_cores(logits) // (problem.group * queries * keys)
-    block = fit_block(problem, keys, strands, one_range)
+    kv_heads = tuning.for_all_cores(logits) // (problem.group * queries * keys)
+    block = fit_block(problem, keys, kv_heads, one_range)
     return Plan(block, queries, keys, on_cpu=True)
 
 
@@ -148,7 +148,7 @@ def is_decoding(rows: int, keys: int) -> bool:
 def cpu_queries(problem: Problem) -> int:
     """Returns the number of queries in a tile."""
     narrow = problem.reach < min(tuning.NARROW_WINDOW, problem.num_keys)
-    if narrow and problem.strands[-1] * problem.group >= tuning.NARROW_HEADS:
+    if narrow and problem.kv_heads[-1] * problem.group >= tuning.NARROW_HEADS:
         return _even_tile(problem.num_queries, tuning.NARROW_TILE)
     longest = max(_cpu_side(problem) // problem.group, tuning.SHORTEST_TILE)
     return _even_tile(problem.num_queries, longest)
@@ -165,25 +165,25 @@ def _cpu_side(problem: Problem) -> int:
 
 def wide_plan(problem: Problem, logits: int) -> Plan:
     """Returns tiles that span all heads and sequences, and so can be sharded over either."""
-    area = max(logits // (math.prod(problem.strands) * problem.group), _SHORTEST_WIDE_TILE**2)
+    area = max(logits // (math.prod(problem.kv_heads) * problem.group), _SHORTEST_WIDE_TILE**2)
     queries = _even_tile(problem.num_queries, min(math.isqrt(area), max(problem.reach, 512)))
     # The limit lets a step of decoding skip most of a long cache.
     keys = _key_tile(problem, queries, min(area // queries, 4096))
-    return Plan(problem.strands, queries, keys, on_cpu=False)
+    return Plan(problem.kv_heads, queries, keys, on_cpu=False)
 
 
 def fit_block(problem: Problem, keys: int, limit: int, one_range: bool = False) -> tuple[int, ...]:
-    """Returns the largest block of at most `limit` strands whose keys and values fit in cache.
+    """Returns the largest block of at most `limit` key heads whose keys and values fit in cache.
 
     With `one_range`, sequences whose ranges of keys may differ never share a block.
     """
     copied = keys * (problem.key.shape[-1] + problem.value.shape[-1])
     limit = min(limit, tuning.for_all_cores(tuning.STEP_COPIED) // copied)
     # A block visits every key that one of its sequences needs, so large ones go alone.
-    one_range |= copied * problem.strands[-1] >= tuning.for_all_cores(tuning.WORTH_A_STEP)
+    one_range |= copied * problem.kv_heads[-1] >= tuning.for_all_cores(tuning.WORTH_A_STEP)
     differs = [one_range and n > 1 for n in problem.key_start.shape[:-1]] + [False]
     block: list[int] = []
-    for size, alone in zip(problem.strands[::-1], differs[::-1], strict=True):
+    for size, alone in zip(problem.kv_heads[::-1], differs[::-1], strict=True):
         most = 1 if alone else max(min(size, limit), 1)
         block.insert(0, max(n for n in range(1, most + 1) if size % n == 0))
         limit //= block[0]

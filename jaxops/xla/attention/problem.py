@@ -24,9 +24,9 @@ class Problem:
             most n - 1 more between them.
         sloped: whether the range moves from one query to the next.
         level: whether all queries of a sequence have the same range.
-        mask_mod, bias_mod, score_mod: `core.mods.Mod`s, which apply in this order. The first two
-            take the indices alone. Each one's `arrays` have the batch axes in front.
-        indices: as in `core.pairs.Pairs.of`.
+        mask_mod, bias_mod, score_mod: `numerics.mods.Mod`s, which apply in this order. The first
+            two take the indices alone. Each one's `arrays` have the batch axes in front.
+        indices: as in `numerics.pairs.Pairs.of`.
         blocks: as in `BlockMask`, with the batch axes.
         gated: whether JAX will differentiate the functions.
     """
@@ -92,14 +92,14 @@ class Problem:
         return self.key.shape[-2 if self.heads_first else -3]
 
     @property
-    def strands(self) -> tuple[int, ...]:
-        """The batch axes, then the key heads. A strand is one key head of one sequence."""
+    def kv_heads(self) -> tuple[int, ...]:
+        """The shape of all sequences' key heads: the batch axes, then K."""
         return (*self.query.shape[:-3], self.key.shape[-3 if self.heads_first else -2])
 
     @property
     def group(self) -> int:
         """The number of query heads to a key head."""
-        return self.query.shape[-3 if self.heads_first else -2] // self.strands[-1]
+        return self.query.shape[-3 if self.heads_first else -2] // self.kv_heads[-1]
 
     @property
     def output_shape(self) -> tuple[int, ...]:

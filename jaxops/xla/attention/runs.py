@@ -46,7 +46,7 @@ def fixed_runs(problem: Problem, plan: Plan) -> list[tuple[int, int, int]] | Non
     if math.prod(problem.key_start.shape[:-1]) == 1:  # The windows of two may lie anywhere.
         keys = min(keys, problem.reach + plan.queries - 1)
     per_key = max(problem.group * problem.num_queries, problem.key.shape[-1])
-    small = math.prod(problem.strands) * per_key * keys <= _WORTH_A_WAIT
+    small = math.prod(problem.kv_heads) * per_key * keys <= _WORTH_A_WAIT
     return [(0, count, keys)] if small or (count == 1 and keys <= plan.keys) else None
 
 

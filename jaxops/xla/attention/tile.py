@@ -25,17 +25,17 @@ Scale: TypeAlias = Array | float
 
 
 def count_tiles(problem: Problem, plan: Plan) -> int:
-    """Returns the number of tiles, each a block of strands by a run of queries."""
+    """Returns the number of tiles, each a block of key heads by a run of queries."""
     return math.prod(_grid(problem, plan))
 
 
 def _grid(problem: Problem, plan: Plan) -> list[int]:
-    blocks = [size // step for size, step in zip(problem.strands, plan.block, strict=True)]
+    blocks = [size // step for size, step in zip(problem.kv_heads, plan.block, strict=True)]
     return [*blocks, math.ceil(problem.num_queries / plan.queries)]
 
 
 class Tile:
-    """One run of queries in one block of strands.
+    """One run of queries in one block of key heads.
 
     With `once`, queries that the previous tile covered see nothing here, so that sums over
     queries count them once.
@@ -48,9 +48,9 @@ class Tile:
         for count in reversed(_grid(problem, plan)):
             coordinates.insert(0, lax.rem(index, np.int32(count)) if count > 1 else 0)
             index = lax.div(index, np.int32(count))
-        *strands, step = coordinates
+        *kv_heads, step = coordinates
         *self._batch, self._key_heads = (
-            (i * n, n) for i, n in zip(strands, plan.block, strict=True)
+            (i * n, n) for i, n in zip(kv_heads, plan.block, strict=True)
         )
         self._heads = (self._key_heads[0] * problem.group, self._key_heads[1] * problem.group)
         self.head_region = [*self._batch, self._heads]
@@ -111,12 +111,12 @@ class Tile:
 
     def as_matrices(self, x: Array) -> Array:
         """Brings `[..., K, G, t, x]` to matrices. An axis of size 1 grows only if it must."""
-        *strands, group, times, size = x.shape
+        *kv_heads, group, times, size = x.shape
         if group * times > 1:
-            x = jnp.broadcast_to(x, (*strands, self.problem.group, self.plan.queries, size))
-        return self.merge_strands(x.reshape(*strands, -1, size))
+            x = jnp.broadcast_to(x, (*kv_heads, self.problem.group, self.plan.queries, size))
+        return self.merge_kv_heads(x.reshape(*kv_heads, -1, size))
 
-    def merge_strands(self, x: Array) -> Array:
+    def merge_kv_heads(self, x: Array) -> Array:
         """Does the same for `[..., K, s, x]`."""
         if not self.plan.on_cpu:
             return x

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.chains import finite_max
+from jaxops.numerics.logsumexp import finite_max
 from jaxops.xla.crf.messages import Call, is_exact, send_all
 from jaxops.xla.passes import redo_unless
 
@@ -11,10 +11,10 @@ from jaxops.xla.passes import redo_unless
 def forward(call: Call) -> tuple[Array]:
     """Returns each tag's probability at each step."""
     marginals, exact = _marginals(call, by_products=True)
-    return redo_unless(exact, (marginals,), lambda: twin(call))
+    return redo_unless(exact, (marginals,), lambda: differentiable_forward(call))
 
 
-def twin(call: Call) -> tuple[Array]:
+def differentiable_forward(call: Call) -> tuple[Array]:
     """Does so in the log domain, where no range of scores can underflow."""
     return (_marginals(call, by_products=False)[0],)
 

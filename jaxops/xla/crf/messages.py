@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.chains import finite_max, log_sum_exp
+from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 from jaxops.xla.passes import largest_in_batch
 
 

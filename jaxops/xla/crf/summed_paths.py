@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.chains import finite_max, log_sum_exp
+from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 from jaxops.xla.crf.messages import Call, has_no_path, is_exact, product, send_all
 from jaxops.xla.passes import largest_in_batch, redo_unless
 
@@ -18,10 +18,10 @@ def forward(call: Call) -> tuple[Array, ...]:
     """Returns what the reference does, and if `saving` the messages."""
     results = _results(call, by_products=True)
     exact = is_exact(call, results[2])
-    return redo_unless(exact, results[: 2 + call.saving], lambda: twin(call))
+    return redo_unless(exact, results[: 2 + call.saving], lambda: differentiable_forward(call))
 
 
-def twin(call: Call) -> tuple[Array, ...]:
+def differentiable_forward(call: Call) -> tuple[Array, ...]:
     """Does so in the log domain, where no range of scores can underflow."""
     return _results(call, by_products=False)[: 2 + call.saving]
 
@@ -38,7 +38,9 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
 
     def in_logarithms() -> dict[str, Array]:
         scores: dict[str, Any] = {name: getattr(call, name) for name in _SCORES}
-        return jax.vjp(lambda scores: twin(call._replace(**scores))[1], scores)[1](d_rest)[0]
+        return jax.vjp(lambda scores: differentiable_forward(call._replace(**scores))[1], scores)[
+            1
+        ](d_rest)[0]
 
     alpha = arrived + call.steps[0]
     weights = jnp.exp(alpha - finite_max(alpha, axis=2))

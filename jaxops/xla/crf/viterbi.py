@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.casts import nan_unless
-from jaxops.core.chains import finite_max
+from jaxops.numerics.logsumexp import finite_max
 from jaxops.xla import tuning
 
 

@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import rounded
-from jaxops.core.entropy import Statistics
 from jaxops.core.origin import Origin
+from jaxops.numerics.entropy import Statistics
 from jaxops.xla import softmax
 
 

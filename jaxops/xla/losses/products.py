@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.casts import rounded
-from jaxops.core.entropy import Statistics
+from jaxops.numerics.entropy import Statistics
 from jaxops.xla import tuning
 from jaxops.xla.losses.logits import capped, logit_gradient, statistics, upstream
 
@@ -47,12 +47,12 @@ class Call(NamedTuple):
     soft_cap: float | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why there are no tiles to cut, or None."""
     return "an axis is empty" if 0 in call.x.shape else None
 
 
-def drawback(call: Call) -> str | None:
+def slower_reason(call: Call) -> str | None:
     """Returns why the formula is the better choice, or None."""
     few = call.size <= call.x.shape[-1]
     return "the logits are no larger than a packed copy of x" if few else None
@@ -134,7 +134,7 @@ def _logits(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
 def forward(call: Call) -> Statistics:
     """Returns the statistics."""
     if call.partitioned:
-        return twin(call)
+        return differentiable_forward(call)
     tokens = _Tokens(call)
     x, labels = _operand(call, tokens.packed(call.x)), tokens.packed(call.labels, -1)
 
@@ -169,7 +169,9 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
     """Returns the gradient of each wanted operand. It takes each tile's logits again."""
     wanted = {name: getattr(call, name) for name in call.wanted}
     if call.partitioned:
-        found, pull = jax.vjp(lambda wanted: twin(call._replace(**wanted)), wanted)
+        found, pull = jax.vjp(
+            lambda wanted: differentiable_forward(call._replace(**wanted)), wanted
+        )
         pairs = zip(found, cotangents, strict=True)
         return pull(Statistics(*(jnp.zeros_like(y) if c is None else c for y, c in pairs)))[0]
 
@@ -209,7 +211,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
     return gradients
 
 
-def twin(call: Call) -> Statistics:
+def differentiable_forward(call: Call) -> Statistics:
     """Returns the statistics in a form that JAX can differentiate, and the compiler can shard.
 
     A step takes all classes, and every nth token of each sequence. No axis is then cut where a

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.core.moments import masked
+from jaxops.numerics.moments import masked
 from jaxops.xla import tuning
 from jaxops.xla.order.ranks import mirrored, ranks
 
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     where: Array | None = None
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     x = call.x
     if x.itemsize > 4 or x.size == 0 or call.k == 0:

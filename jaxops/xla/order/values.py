@@ -19,7 +19,7 @@ class Call(NamedTuple):
     on_cpu: bool
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if not call.on_cpu:
         return "its sort is tuned for a CPU"

@@ -49,7 +49,7 @@ class Call(NamedTuple):
         )
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why there is no loop to tune, or None."""
     return "an axis is empty" if call.x.shape[1] == 0 or call.h.size == 0 else None
 
@@ -60,7 +60,7 @@ def forward(call: Call) -> list[Array]:
     return [hidden, *last, *jax.tree.leaves(saved)]
 
 
-twin = forward
+differentiable_forward = forward
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
+from jaxops.numerics.cells import ACTIVATIONS, gru_reset, gru_update, lstm_cell
 
 Arrays: TypeAlias = tuple[Array, ...]
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core import extremes
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.casts import saturate
-from jaxops.core.moments import count, masked
 from jaxops.core.origin import Origin
-from jaxops.core.reductions import MEAN, MULTIPLY, SUM, Reduction
+from jaxops.numerics import extremes
+from jaxops.numerics.moments import count, masked
+from jaxops.numerics.reductions import MEAN, MULTIPLY, SUM, Reduction
 from jaxops.xla import tuning
 from jaxops.xla.reductions import folding, positions, squares
 
@@ -45,7 +45,7 @@ class Call(NamedTuple):
         return self.is_at_hand or (self.origin is Origin.DERIVED and long and not self.partitioned)
 
 
-def refusal(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     x, reduction = call.x, call.reduction
     if not call.on_cpu:

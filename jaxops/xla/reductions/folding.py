@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core.moments import masked
+from jaxops.numerics.moments import masked
 from jaxops.xla import tuning
 from jaxops.xla.tuning import LANES
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.core import extremes
-from jaxops.core.extremes import Candidates
-from jaxops.core.moments import masked
-from jaxops.core.reductions import LARGEST, Reduction
+from jaxops.numerics import extremes
+from jaxops.numerics.extremes import Candidates
+from jaxops.numerics.moments import masked
+from jaxops.numerics.reductions import LARGEST, Reduction
 from jaxops.xla import tuning
 from jaxops.xla.reductions import folding
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.moments import average, masked, squares_are_in_range
-from jaxops.core.reductions import Reduction
+from jaxops.numerics.moments import average, masked, squares_are_in_range
+from jaxops.numerics.reductions import Reduction
 from jaxops.xla.moments import careful_moments
 from jaxops.xla.passes import redo_unless
 from jaxops.xla.reductions import folding

@@ -1,0 +1,1 @@
+"""Language models: their networks, checkpoints, serving and training."""

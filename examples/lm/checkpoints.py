@@ -1,0 +1,237 @@
+"""Loads and saves Hugging Face checkpoints for `models`. What it cannot honour, it refuses."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
+
+import jaxops
+from examples.lm.models import ACTIVATIONS, Gpt2, Llama, Network, Weights
+
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+# Constants that older checkpoints store beside their weights.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+class _Source(NamedTuple):
+    """One of the checkpoint's tensors, and its rows in one of ours."""
+
+    key: str
+    name: str
+    rows: slice
+    transposed: bool
+
+
+class Model(NamedTuple):
+    """A loaded model."""
+
+    network: Network
+    weights: Weights
+    layers: list[Weights]
+    tokenizer: Tokenizer
+    context: int
+    start_token: int | None  # One that the tokenizer's settings ask for.
+    end_tokens: frozenset[int]
+    folder: Path
+    sources: list[_Source]
+
+    def encode(self, text: str) -> list[int]:
+        """Returns the tokens of `text`, with the special ones that the model expects."""
+        ids = self.tokenizer.encode(text).ids
+        start = [] if self.start_token is None else [self.start_token]
+        return ids if ids[:1] == start else start + ids
+
+
+class Config(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise ValueError(f"config.json has no {key}")
+
+
+class Tensors(dict[str, Any]):
+    """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
+
+    def __init__(self) -> None:
+        self.keys_in_file: dict[str, str] = {}
+        self.sources: list[_Source] = []
+
+    def take(
+        self, name: str, *sources: str, bias: bool = False, transposed: bool = False
+    ) -> Weights:
+        """Returns a module under our `name`. Several `sources` are stacked into one product."""
+        weights = {}
+        for part in ("weight", "bias")[: 1 + bias]:
+            if missing := [f"{s}.{part}" for s in sources if f"{s}.{part}" not in self]:
+                raise ValueError(
+                    f"the checkpoint has no tensor {missing[0]}, which config.json needs"
+                )
+            keys, ours = [f"{source}.{part}" for source in sources], f"{name}.{part}"
+            arrays, end = [x.T if transposed else x for x in map(self.pop, keys)], 0
+            weights[ours] = jnp.asarray(np.concatenate(arrays))
+            for key, x in zip(keys, arrays, strict=True):
+                rows = slice(end, end := end + len(x))
+                self.sources.append(_Source(self.keys_in_file[key], ours, rows, transposed))
+        return weights
+
+
+def find(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
+    """Returns the folder `name`, or else downloads the files that match from Hugging Face."""
+    folder = Path(name)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(name, allow_patterns=[*needed, *optional]))
+    for pattern in needed:
+        if not any(folder.glob(pattern)):
+            raise ValueError(f"{folder} has no {pattern}")
+    return folder
+
+
+def load(name: str) -> Model:
+    """Loads a model from a folder, or else by its name on Hugging Face."""
+    folder = find(name, ["config.json", "tokenizer.json", "model*.safetensors"], _SETTINGS)
+    config, generation, tokenizing = (read_json(folder / file) for file in _SETTINGS)
+
+    kind = config["model_type"]
+    if kind not in _READERS:
+        raise ValueError(
+            f"config.json has the model_type {kind!r}; these examples run gpt2 and llama"
+        )
+    refuse(config, "quantization_config", "add_cross_attention", "rope_interleaved")
+    tensors = read_tensors(folder)
+    network, weights, layers = _READERS[kind](config, tensors)
+    if "lm_head.weight" in tensors or not config.get("tie_word_embeddings", kind == "gpt2"):
+        weights |= tensors.take("head", "lm_head")
+    if unused := sorted(key for key in tensors if not key.endswith(_BUFFERS)):
+        raise ValueError(f"the checkpoint holds {unused[0]}, for which config.json has no place")
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    ends = generation.get("eos_token_id", config.get("eos_token_id"))
+    return Model(
+        network,
+        weights,
+        layers,
+        tokenizer,
+        config["n_positions" if kind == "gpt2" else "max_position_embeddings"],
+        config["bos_token_id"] if tokenizing.get("add_bos_token") else None,
+        frozenset(ends if isinstance(ends, Sequence) else [] if ends is None else [ends]),
+        folder,
+        tensors.sources,
+    )
+
+
+def save(model: Model, folder: Path) -> None:
+    """Writes the model's weights as they now are, under the names that they came with."""
+    tensors = {}
+    for key, name, rows, transposed in model.sources:
+        layer = re.search(r"\.(\d+)\.", key)
+        x = np.asarray((model.layers[int(layer[1])] if layer else model.weights)[name])[rows]
+        tensors[key] = np.ascontiguousarray(x.T if transposed else x)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for file in (model.folder / name for name in (*_SETTINGS, "tokenizer.json")):
+        if file.exists():
+            shutil.copyfile(file, folder / file.name)
+
+
+def read_json(file: Path) -> Config:
+    try:
+        return Config(json.loads(file.read_bytes()) if file.exists() else {})
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}") from None
+
+
+def read_tensors(folder: Path) -> Tensors:
+    tensors = Tensors()
+    for file in folder.glob("model*.safetensors"):
+        try:
+            stored = load_file(file)
+        except SafetensorError as error:
+            raise ValueError(f"{file} cannot be read: {error}") from None
+        for key, x in stored.items():
+            short = key.removeprefix("transformer.").removeprefix("model.")
+            tensors[short], tensors.keys_in_file[short] = x, key
+    return tensors
+
+
+def refuse(config: Config, *keys: str) -> None:
+    for key in filter(config.get, keys):
+        raise ValueError(f"config.json sets {key}, which these examples do not run")
+
+
+def _activation(config: Config, key: str, default: str) -> str:
+    if (name := config.get(key, default)) not in ACTIVATIONS:
+        raise ValueError(
+            f"config.json has the {key} {name!r}; these examples run {', '.join(ACTIVATIONS)}"
+        )
+    return name
+
+
+def _gpt2(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weights]]:
+    heads = config["n_head"]
+    size = config["n_embd"] // heads
+    scaled = config.get("scale_attn_weights", True)
+    by_depth = config.get("scale_attn_by_inverse_layer_idx", False)
+
+    def layer(i: int) -> Weights:
+        w = tensors.take("attention_norm", f"h.{i}.ln_1", bias=True)
+        w |= tensors.take("mlp_norm", f"h.{i}.ln_2", bias=True)
+        products = {
+            "qkv": "attn.c_attn",
+            "out": "attn.c_proj",
+            "up": "mlp.c_fc",
+            "down": "mlp.c_proj",
+        }
+        for name, source in products.items():  # GPT-2 stores them as [inputs, outputs].
+            w |= tensors.take(name, f"h.{i}.{source}", bias=True, transposed=True)
+        if by_depth or not scaled:
+            w["scale"] = jnp.float32((size**-0.5 if scaled else 1) / (i + 1 if by_depth else 1))
+        return w
+
+    activation = _activation(config, "activation_function", "gelu_new")
+    weights = tensors.take("tokens", "wte") | tensors.take("positions", "wpe")
+    return (
+        Gpt2(heads, size, config.get("layer_norm_epsilon", 1e-5), activation),
+        weights | tensors.take("norm", "ln_f", bias=True),
+        [layer(i) for i in range(config["n_layer"])],
+    )
+
+
+def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weights]]:
+    heads = config["num_attention_heads"]
+    size = config.get("head_dim") or config["hidden_size"] // heads
+    frequencies, attention_factor = jaxops.rope_frequencies(config)
+    if 2 * len(frequencies) != size:
+        raise ValueError("config.json sets partial_rotary_factor, which llama does not have")
+
+    def layer(i: int) -> Weights:
+        def products(name: str, part: str, *sources: str) -> Weights:
+            bias = bool(config.get("mlp_bias" if part == "mlp" else "attention_bias"))
+            return tensors.take(name, *(f"layers.{i}.{part}.{s}_proj" for s in sources), bias=bias)
+
+        w = tensors.take("attention_norm", f"layers.{i}.input_layernorm")
+        w |= tensors.take("mlp_norm", f"layers.{i}.post_attention_layernorm")
+        w |= products("qkv", "self_attn", "q", "k", "v") | products("out", "self_attn", "o")
+        return w | products("up", "mlp", "gate", "up") | products("down", "mlp", "down")
+
+    network = Llama(
+        config.get("num_key_value_heads") or heads,
+        size,
+        config.get("rms_norm_eps", 1e-6),
+        _activation(config, "hidden_act", "silu"),
+        tuple(frequencies.tolist()),
+        attention_factor,
+    )
+    weights = tensors.take("tokens", "embed_tokens") | tensors.take("norm", "norm")
+    return network, weights, [layer(i) for i in range(config["num_hidden_layers"])]
+
+
+_READERS = {"gpt2": _gpt2, "llama": _llama}

@@ -1,0 +1,1 @@
+"""Arithmetic that the implementations of an op share."""

@@ -1,0 +1,18 @@
+"""A log-sum-exp for scores that may all be -inf, as those of a CRF or of CTC."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def finite_max(x: Array, axis: int) -> Array:
+    """Returns a constant to take out of scores: the maximum, or 0 where that is not finite."""
+    largest = lax.stop_gradient(x).max(axis, keepdims=True)
+    return jnp.where(jnp.isfinite(largest), largest, 0)
+
+
+def log_sum_exp(x: Array, axis: int) -> Array:
+    """Over nothing but -inf, gives -inf with derivatives of 0, at every order."""
+    shift = finite_max(x, axis)
+    total = jnp.exp(x - shift).sum(axis)
+    empty = total == 0
+    return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, total)) + shift.squeeze(axis))

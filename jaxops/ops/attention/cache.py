@@ -1,0 +1,171 @@
+"""Writes new keys or values into a cache, contiguous or paged."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops.core import arguments
+from jaxops.core.casts import saturate
+from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled
+from jaxops.reference.attention import cache as reference
+from jaxops.xla.attention import cache as xla
+
+
+@accepts_foreign
+def update_cache(
+    cache: ArrayLike,
+    update: ArrayLike,
+    position: ArrayLike,
+    *,
+    axis: int = -3,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns `cache` with `update` written along `axis`, from `position` on.
+
+    Unlike `lax.dynamic_update_slice`, it never moves an update to make it fit, which would
+    overwrite earlier tokens. A concrete position that does not fit raises. Under a traced one,
+    the tokens that fall outside the cache are dropped. A donated cache is updated in place.
+
+    Args:
+        cache: `[..., S, K, H]`, or any layout with the time on `axis`.
+        update: the same shape but for its length on `axis`. It is cast to the cache's type,
+            and a number beyond that type's range is written as the nearest one in it.
+        position: a scalar, or one for each batch row: its axes are the cache's leading ones.
+        axis: the time axis. With `heads_first` it is -2.
+        implementation: "xla" or "reference"; they differ only for float8 on a CPU.
+
+    Example:
+        >>> cache = jnp.zeros((2, 4))
+        >>> jaxops.update_cache(cache, jnp.ones((2, 2)), jnp.array([0, 2]), axis=1).tolist()
+        [[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 1.0]]
+    """
+    cache, update = arguments.as_array(cache, "cache"), arguments.as_array(update, "update")
+    axis = arguments.static_int(axis, "axis")
+    if not -cache.ndim <= axis < cache.ndim:
+        raise ValueError(
+            f"axis {axis} is out of range for a cache of shape {cache.shape}; name its time axis"
+        )
+    axis %= cache.ndim
+    rest = [(x.shape[:axis], x.shape[axis + 1 :]) for x in (cache, update)]
+    if update.ndim != cache.ndim or rest[0] != rest[1]:
+        raise ValueError(
+            f"update must have the cache's shape {cache.shape} on all but axis {axis}, got "
+            f"{update.shape}; keep the time axis even for one token, and check axis="
+        )
+    start = arguments.as_positions(position, "position")
+    batch = cache.shape[: min(start.ndim, axis)]
+    arguments.check_broadcasts_to(start.shape, batch, "position", "the cache's leading axes")
+    room, count = cache.shape[axis], update.shape[axis]
+    known = isinstance(start, np.ndarray) and not jax.export.is_symbolic_dim(room - count)
+    if known and ((start < 0) | (start > room - count)).any():
+        raise ValueError(
+            f"position {start} does not leave room for {count} tokens in a cache of {room}; "
+            "allocate a longer cache, or write at a position from 0 up that fits"
+        )
+    _warn_of_loss(update, cache, "cache")
+    return _update_cache(cache, update, start, axis=axis, fits=known, implementation=implementation)
+
+
+@accepts_foreign
+def write_pages(
+    pages: ArrayLike,
+    update: ArrayLike,
+    slots: ArrayLike,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Returns the pool `pages` with each row of `update` written to its slot.
+
+    A slot that is negative or past the end is skipped, so -1 marks padding. A donated pool is
+    updated in place. Of rows that share a slot, any one may be written.
+
+    Args:
+        pages: `[P, page, ...]`: keys, values or their scales.
+        update: `[n, ...]`. It is cast as in `update_cache`.
+        slots: `[n]`, each a page's number times `page`, plus the row in it.
+        implementation: as in `update_cache`.
+
+    Example:
+        >>> pages = jnp.array([[1, 2], [3, 4]])
+        >>> jaxops.write_pages(pages, jnp.array([7, 9]), jnp.array([1, -1])).tolist()
+        [[1, 7], [3, 4]]
+    """
+    pages, update = arguments.as_array(pages, "pages"), arguments.as_array(update, "update")
+    slots = arguments.as_positions(slots, "slots")
+    if pages.ndim < 2:
+        raise ValueError(f"pages must have shape [P, page, ...], got {pages.shape}; reshape it")
+    if slots.ndim != 1:
+        raise ValueError(f"slots must have shape [n], got {slots.shape}; flatten it and update")
+    if update.shape != (shape := (*slots.shape, *pages.shape[2:])):
+        raise ValueError(
+            f"update must have shape {shape}, a row of pages for each of the slots, got "
+            f"{update.shape}; flatten its batch and time axes into one"
+        )
+    _warn_of_loss(update, pages, "pages")
+    return _write_pages(pages, update, slots, implementation=implementation)
+
+
+def _warn_of_loss(update: Array, cache: Array, name: str) -> None:
+    if _kind(update) > _kind(cache):
+        warnings.warn(
+            f"update is {update.dtype} and {name} is {cache.dtype}, so each number loses a part; "
+            "quantize the update, or give the cache a type that holds it",
+            stacklevel=4,
+        )
+
+
+def _kind(x: Array) -> int:
+    """Ranks booleans, integers, real numbers and complex ones."""
+    return sum(jnp.issubdtype(x.dtype, k) for k in (jnp.number, jnp.inexact, jnp.complexfloating))
+
+
+def _cache_layout(cache: Array, position: Array, axis: int) -> Layout:
+    # The compiler splits the formula along the time too.
+    labels = tuple(f"axis{i}" for i in range(cache.ndim))
+    unsplit_time = (*labels[:axis], None, *labels[axis + 1 :])
+    return {"cache": labels, "update": unsplit_time, "position": labels[: position.ndim]}, [labels]
+
+
+def _pool_layout(cache: Array) -> Layout:
+    labels = tuple(f"axis{i}" for i in range(cache.ndim))
+    return {"cache": labels, "update": (None, *labels[2:]), "slots": (None,)}, [labels]
+
+
+_UPDATE = Op(reference.update_cache, xla, _cache_layout, hints=frozenset({"fits"}))
+_WRITE = Op(reference.write_pages, xla, _pool_layout)
+
+
+@compiled
+def _update_cache(
+    cache: Array,
+    update: Array,
+    position: Array,
+    *,
+    axis: int,
+    fits: bool,
+    implementation: Implementation | None,
+) -> Array:
+    room, count = cache.shape[axis], update.shape[axis]
+    if cache.size == 0 or count == 0:
+        return cache
+    start = position if fits else arguments.clamp_positions(position, -count, room)
+    operands = {"cache": cache, "update": saturate(update, cache.dtype), "position": start}
+    return run(_UPDATE, "update_cache", operands, implementation, axis=axis, fits=fits)[0]
+
+
+@compiled
+def _write_pages(
+    pages: Array, update: Array, slots: Array, *, implementation: Implementation | None
+) -> Array:
+    if pages.size == 0 or update.size == 0:
+        return pages
+    slots = arguments.clamp_positions(slots, -1, np.iinfo(np.int32).max)
+    operands = {"cache": pages, "update": saturate(update, pages.dtype), "slots": slots}
+    return run(_WRITE, "write_pages", operands, implementation)[0]

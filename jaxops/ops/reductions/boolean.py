@@ -1,0 +1,104 @@
+"""Whether any or all elements are not zero, or how many."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops.core import dispatch
+from jaxops.core.arguments import static_flag
+from jaxops.core.foreign import accepts_foreign
+from jaxops.core.preference import Implementation
+from jaxops.core.tracing import compiled_inline
+from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
+from jaxops.reference.reductions import boolean as reference
+from jaxops.xla.reductions import boolean as xla
+
+
+def _layout(x: Array, axes: tuple[int, ...]) -> dispatch.Layout:
+    labels, kept = axis_labels(x.ndim, axes)
+    return {"x": labels, "where": labels}, [kept]
+
+
+_OP = dispatch.Op(reference.reduce, xla, _layout)
+
+
+@accepts_foreign
+def any(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Tells of each slice whether an element is not zero, as NaN is. The arguments are `sum`'s.
+
+    Example:
+        >>> jaxops.any(jnp.array([[0.0, 0.0], [0.0, jnp.nan]]), axis=1).tolist()
+        [False, True]
+    """
+    return _read_and_run("any", x, axis, keepdims, where, implementation)
+
+
+@accepts_foreign
+def all(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Tells of each slice whether no element is zero. The arguments are those of `sum`.
+
+    Example:
+        >>> jaxops.all(jnp.array([[1, 0], [2, 3]]), axis=1).tolist()
+        [False, True]
+    """
+    return _read_and_run("all", x, axis, keepdims, where, implementation)
+
+
+@accepts_foreign
+def count_nonzero(
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Counts each slice's elements that are not zero. The arguments are those of `sum`.
+
+    Example:
+        >>> jaxops.count_nonzero(jnp.array([[1, 0], [2, 3]]), axis=1).tolist()
+        [1, 2]
+    """
+    return _read_and_run("count_nonzero", x, axis, keepdims, where, implementation)
+
+
+def _read_and_run(
+    kind: str, x: Any, axis: Axis, keepdims: Any, where: Any, implementation: Implementation | None
+) -> Array:
+    x, where, axes = read_slices(kind, x, axis, where)
+    keepdims = static_flag(keepdims, "keepdims")
+    return _run(x, where, kind=kind, axes=axes, keepdims=keepdims, implementation=implementation)
+
+
+@compiled_inline
+def _run(
+    x: Array,
+    where: Array | None,
+    *,
+    kind: str,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    implementation: Implementation | None,
+) -> Array:
+    operands = {"x": lax.stop_gradient(x), "where": at_rank(where, x.ndim)}
+    (y,) = dispatch.run(_OP, kind, operands, implementation, kind=kind, axes=axes)
+    return jnp.expand_dims(y, axes) if keepdims else y
