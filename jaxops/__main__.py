@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops.core.backends import Implementation
 from jaxops.core.device import default_device
 from jaxops.core.explain import format_table
-from jaxops.core.preference import Implementation
 
 # The largest error allowed, as a share of the result's largest magnitude.
 _TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}

@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxops.core.preference import Implementation, check_implementation
+from jaxops.core.backends import BACKENDS, Implementation
+from jaxops.core.preference import check_implementation
 from jaxops.enums import KernelType
 from jaxops.enums.paddle import ACTIVATION_NAMES
 from jaxops.ops import (
@@ -114,7 +115,7 @@ def get_kernel(
             such as "relu" or "cudnnReduceTensor". The op still takes its own arguments: Paddle's
             "linear_chain_crf" finds `crf_log_likelihood`, whose result has the other sign.
         implementation: binds the op's argument of that name. An op without one is plain JAX, which
-            serves as "xla" and "reference" alike, and refuses "pallas".
+            serves as "xla" and "reference" alike, and has no kernel.
 
     Raises:
         ValueError: for an unknown name. The message lists the nearest ones.
@@ -137,8 +138,10 @@ def get_kernel(
     op = _OPS[key]
     if implementation is not None and _has_implementations(op):
         return functools.partial(op, implementation=implementation)
-    if implementation == "pallas":
-        raise ValueError(f"{key} has no implementation 'pallas'; leave implementation unset")
+    if implementation is not None and BACKENDS[implementation].custom_call:
+        raise ValueError(
+            f"{key} has no implementation {implementation!r}; leave implementation unset"
+        )
     return op
 
 

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.core.selection import Request
+
 # The largest error allowed, as a share of the expected result's largest finite magnitude, or in
 # `assert_each_close` of each element's own.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -12,6 +14,14 @@ TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-
 def quick_jit(function):
     """Jits without optimizing the machine code, which takes longer than a small test runs."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def retarget(monkeypatch, **fields):
+    """Shows each implementation another target, such as `platform="other"`, yet runs it here."""
+    bind = Request.bind
+    monkeypatch.setattr(
+        Request, "bind", lambda *args: bind(*args[:-1], args[-1]._replace(**fields))
+    )
 
 
 def as_float64(x):

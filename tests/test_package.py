@@ -33,7 +33,11 @@ def test_imports_run_down():
         package, layer = path.relative_to(ROOT).parts[:2]
         for name in imports(path):
             root, target = [*name.split("."), ""][:2]
-            assert root in {package, "jax", "numpy", *sys.stdlib_module_names}, (path, name)
+            others = {"ops": ["pallas_kernels"]}.get(layer, [])
+            assert root in {package, "jax", "numpy", *others, *sys.stdlib_module_names}, (
+                path,
+                name,
+            )
             if root == "jaxops" and target != layer:
                 level = LAYERS.get(layer, 0)
                 assert level == 0 or LAYERS.get(target, 0) > level, (path, name)

@@ -32,6 +32,12 @@ def default_device() -> Any:
     return get_default_device()
 
 
+def default_platform() -> str:
+    """Returns its platform, as `backends.Target` names it."""
+    platform = default_device().platform
+    return {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}.get(platform, "other")
+
+
 def target_gpu() -> Gpu | str:
     """Returns the GPU to build kernels for, or the reason why there is none."""
     capability, interpret, multiprocessors = _interpreted.value, True, None

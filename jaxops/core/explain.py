@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops.core.device import default_device
+from jaxops.core.device import default_platform
 from jaxops.enums import DeviceType
 
-_DEVICE_TYPES = {"cpu": DeviceType.CPU_DEVICE, "gpu": DeviceType.CUDA_DEVICE}
+_DEVICE_TYPES = {"cpu": DeviceType.CPU_DEVICE, "cuda": DeviceType.CUDA_DEVICE}
 
 # Holds a new number for each `explain`, so that no cached trace hides a call from it.
 _explanation_id = jax.make_user_context(None)
@@ -59,12 +59,14 @@ def is_explaining() -> bool:
     return _choices.get() is not None
 
 
-def record(op: str, implementation: str, passed_over: Mapping[str, str]) -> None:
-    """Reports a choice to the enclosing `explain`, if there is one."""
+def record(
+    op: str, implementation: str, passed_over: Mapping[str, str], platform: str | None = None
+) -> None:
+    """Reports a choice to the enclosing `explain`, if there is one. `platform` is a kernel's."""
     choices = _choices.get()
     if choices is not None:
-        platform = "gpu" if implementation == "pallas" else default_device().platform
-        choices.append(Choice(op, implementation, dict(passed_over), _DEVICE_TYPES.get(platform)))
+        device = _DEVICE_TYPES.get(platform or default_platform())
+        choices.append(Choice(op, implementation, dict(passed_over), device))
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

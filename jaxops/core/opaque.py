@@ -8,7 +8,7 @@ the partitioner would gather its operands. The primitive also waits until loweri
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,26 +19,10 @@ from jax.sharding import PartitionSpec
 
 from jaxops.core import partitioning, sharding, symbolic
 from jaxops.core.autodiff import jvp_of_nonzero
-from jaxops.core.device import default_device
+from jaxops.core.backends import Backend, Target
+from jaxops.core.device import default_platform
 from jaxops.core.origin import Origin, origin_of
 from jaxops.core.tracing import outlined
-
-
-class Target(NamedTuple):
-    """What only the whole program tells about a call.
-
-    Attributes:
-        on_cpu: whether it runs on a CPU.
-        partitioned: whether the compiler splits the code over devices by itself. It cannot do so
-            along an axis that a loop walks or that is cut into parts.
-        origin: where the first operand comes from.
-        exported: whether the program is for `jax.export`, which can hold no call to the host.
-    """
-
-    on_cpu: bool
-    partitioned: bool = False
-    origin: Origin = Origin.STORED
-    exported: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,9 +35,9 @@ class OpaqueCall:
         differentiable_forward: takes the operands, and returns the same results in plain JAX.
             It also serves for a shape that is symbolic.
         signature: the labels of their axes.
+        kernel: gives the back end of the custom call that `function` makes for a target, or None.
         broadcasts: set if every array has the same leading batch axes, any number of them. It
             lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
-        has_kernel: whether `function` launches a Pallas kernel, except on a CPU.
         loops_over_batch: whether its XLA form for a CPU loops over or merges a shardable axis.
         outlined: whether that form loses nothing by `tracing.outlined`.
     """
@@ -62,8 +46,8 @@ class OpaqueCall:
     function: Callable[..., Sequence[Array]]
     differentiable_forward: sharding.Function
     signature: sharding.Signature
+    kernel: Callable[[Target], Backend | None]
     broadcasts: frozenset[int] | None = None
-    has_kernel: bool = False
     loops_over_batch: bool = False
     outlined: bool = False
 
@@ -89,7 +73,7 @@ class _Forms:
     def __init__(self, call: OpaqueCall, shapes: Sequence[Any], may_split: bool) -> None:
         self.call, self.shapes, self.may_split = call, shapes, may_split
         self.traced = functools.cache(self._trace)
-        target = Target(default_device().platform == "cpu")
+        target = Target(default_platform())
         self.expected = self.traced(target, False)
         # The Pallas interpreter works through ordered callbacks, which cannot be partitioned.
         self.has_rule = may_split and self._wants_rule(target) and not self.expected.effects
@@ -99,30 +83,32 @@ class _Forms:
     def __repr__(self) -> str:
         return "..."
 
-    def suited(self, on_cpu: bool, origin: Origin, context: Any) -> Any:
+    def suited(self, platform: str, origin: Origin, context: Any) -> Any:
         """Returns the jaxpr for one platform of the module that `context` is lowering."""
-        exported = on_cpu and context.lowering_parameters.for_export
-        target = Target(on_cpu, origin=origin if on_cpu else Origin.STORED, exported=exported)
+        target = Target(platform)
+        if target.on_cpu:  # Nothing else reads these, and each new target is traced anew.
+            target = Target(platform, False, origin, context.lowering_parameters.for_export)
         if self.expected.effects:
             return self.expected
         if not self.may_split or getattr(context.axis_context, "num_devices", None) == 1:
             return self.traced(target, False)
-        essential = self.call.has_kernel and not on_cpu
+        kernel = self.call.kernel(target)
+        essential = kernel is not None and not kernel.replaceable
         if self.has_rule and self._wants_rule(target) and partitioning.allows(context, essential):
-            return self.traced(Target(on_cpu), True)
+            return self.traced(Target(platform), True)
         return self.traced(target._replace(partitioned=True), False)
 
     def _wants_rule(self, target: Target) -> bool:
-        if target.on_cpu:  # A rule's operands are stored.
-            return self.call.loops_over_batch and target.origin is Origin.STORED
-        return self.call.has_kernel
+        stored = target.origin is Origin.STORED  # A rule's operands are.
+        loops = target.on_cpu and self.call.loops_over_batch and stored
+        return loops or self.call.kernel(target) is not None
 
     def _trace(self, target: Target, with_rule: bool) -> Any:
         call = self.call
         function: sharding.Function
         function = jax.named_call(functools.partial(call.function, target), name=call.name)
         tuned = target.on_cpu and not (target.partitioned or target.exported or with_rule)
-        if call.outlined and tuned:
+        if call.outlined and tuned and call.kernel(target) is None:
             function = outlined(function)
         if with_rule:
             whole = self.traced(target, False)
@@ -164,8 +150,8 @@ def _find_origin(ctx: Any, *values: Any, forms: _Forms, jaxpr: Any, **_: Any) ->
     return mlir.lower_fun(placed)(ctx, *values)
 
 
-def _lower(on_cpu: bool, ctx: Any, *values: Any, forms: _Forms, origin: Origin, **_: Any) -> Any:
-    jaxpr = forms.suited(on_cpu, origin, ctx.module_context)
+def _lower(platform: str, ctx: Any, *values: Any, forms: _Forms, origin: Origin, **_: Any) -> Any:
+    jaxpr = forms.suited(platform, origin, ctx.module_context)
     inner = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
     results = mlir.lower_fun(jaxpr_as_fun(jaxpr))(inner, *values)
     if inner.tokens_out is not None:
@@ -240,5 +226,6 @@ ad.primitive_jvps[_opaque_p] = _jvp
 # that is found first, and the rules of a second primitive, which JAX does cache, do the rest.
 mlir.register_lowering(_opaque_p, _find_origin, cacheable=False)
 _placed_p = _primitive("jaxops_placed_call")
-mlir.register_lowering(_placed_p, functools.partial(_lower, False))
-mlir.register_lowering(_placed_p, functools.partial(_lower, True), platform="cpu")
+mlir.register_lowering(_placed_p, functools.partial(_lower, "other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_placed_p, functools.partial(_lower, _platform), platform=_platform)

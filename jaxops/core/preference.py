@@ -1,14 +1,12 @@
-"""The names of the implementations, and the user's first choice among them."""
+"""The user's first choice among the back ends."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
 
 import jax
 
-Implementation: TypeAlias = Literal["pallas", "xla", "reference"]
-IMPLEMENTATIONS: tuple[Implementation, ...] = ("pallas", "xla", "reference")
+from jaxops.core.backends import BACKENDS, Implementation
 
 _ENVIRONMENT_CHOICE = os.environ.get("JAXOPS_IMPLEMENTATION") or None
 # A user context is part of `jit`'s cache key; a ContextVar would go stale there.
@@ -17,9 +15,9 @@ _preferred = jax.make_user_context(None)
 
 def check_implementation(name: object, argument: str = "implementation") -> None:
     """Raises unless `name` is None or names an implementation."""
-    if name is not None and not (isinstance(name, str) and name in IMPLEMENTATIONS):
+    if name is not None and not (isinstance(name, str) and name in BACKENDS):
         raise ValueError(
-            f"{argument} must be one of {', '.join(map(repr, IMPLEMENTATIONS))}, got {name!r}; "
+            f"{argument} must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}; "
             "leave it unset for the fastest that can take the call"
         )
 

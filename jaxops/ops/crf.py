@@ -18,9 +18,10 @@ from jaxops.core.arguments import (
     clamp_positions,
     is_concrete,
 )
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op, Saving
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.numerics.logsumexp import finite_max
@@ -36,9 +37,7 @@ from jaxops.reference import crf as reference
 from jaxops.xla.crf import marginals, summed_paths, viterbi
 
 
-def _layout(
-    marginals: bool = False, count: int | None = None, saving: bool = False
-) -> dispatch.Layout:
+def _layout(marginals: bool = False, count: int | None = None, saving: bool = False) -> Layout:
     scores, steps = ("batch", None, None), ("batch", None)
     shared = {"transitions": (None, None), "start": (None,), "end": (None,)}
     outputs = [scores] if marginals else [steps, ("batch",)] if count is None else [scores, steps]
@@ -47,11 +46,11 @@ def _layout(
     ] * saving
 
 
-_BEST_PATH = dispatch.Op(reference.best_path, viterbi, _layout)
-_SAVING = dispatch.Saving({"saving": True}, lambda outputs: outputs[:2])
-_SUMMED_PATHS = dispatch.Op(reference.summed_paths, summed_paths, _layout, saving=_SAVING)
-_MARGINALS = dispatch.Op(reference.summed_paths, marginals, _layout)
-_BEST_PATHS = dispatch.Op(reference.best_paths, None, _layout)
+_BEST_PATH = Op(reference.best_path, _layout, {"xla": viterbi.PASSES})
+_SAVING = Saving({"saving": True}, lambda outputs: outputs[:2])
+_SUMMED_PATHS = Op(reference.summed_paths, _layout, {"xla": summed_paths.PASSES}, saving=_SAVING)
+_MARGINALS = Op(reference.summed_paths, _layout, {"xla": marginals.PASSES})
+_BEST_PATHS = Op(reference.best_paths, _layout)
 
 
 class CRFDecodeResult(NamedTuple):
@@ -98,7 +97,7 @@ def crf_decode(
             out, wherever it lies and even if it holds NaN.
         n_best: asks for so many paths, the best first: `tags` [..., n, T] and `score` [..., n].
             Where there are fewer, the rest have tags of -1 and score -inf.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `tags` [..., T], -1 at masked steps, and `score` [...]. An empty sequence scores 0, and one

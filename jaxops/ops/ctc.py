@@ -19,9 +19,10 @@ from jaxops.core.arguments import (
     static_flag,
     static_int,
 )
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Op, Saving
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled
 from jaxops.numerics import reductions
@@ -44,13 +45,13 @@ _OPERANDS = {
     "lengths": _ROWS,
     "label_lengths": _ROWS,
 }
-_LIKELIHOOD = dispatch.Op(
+_LIKELIHOOD = Op(
     reference.log_likelihood,
-    xla,
     lambda saving=False: (_OPERANDS, [_ROWS, *[_SAVED, _SAVED, _ROWS] * saving]),
-    saving=dispatch.Saving({"saving": True}, lambda outputs: outputs[:1]),
+    {"xla": xla.PASSES},
+    saving=Saving({"saving": True}, lambda outputs: outputs[:1]),
 )
-_BEST_PATH = dispatch.Op(reference.best_path, None, lambda: (_OPERANDS, [_STEPS, _ROWS]))
+_BEST_PATH = Op(reference.best_path, lambda: (_OPERANDS, [_STEPS, _ROWS]))
 
 
 class CTCAlignResult(NamedTuple):
@@ -95,7 +96,7 @@ def ctc_loss(
         label_lengths: [...]. Later labels may be anything.
         blank: the class of the blank. A negative one counts from the end.
         zero_infinity: whether labels that cannot fit give 0 and not inf. They have no gradient.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         [...], at least float32. Nothing is averaged.

@@ -1,26 +1,40 @@
 """Running totals."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import as_array, canonical_axes, static_flag, static_int
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.reductions.arguments import DType, axis_labels, read_dtype, total_dtype
 from jaxops.reference import cumulative_sum as reference
 from jaxops.xla import cumulative_sum as xla
 
 
-def _layout(x: Array, axis: int) -> dispatch.Layout:
+def _layout(x: Array, axis: int) -> Layout:
     labels, _ = axis_labels(x.ndim, (axis,))
     return {"x": labels}, [labels]
 
 
-_OP = dispatch.Op(
-    reference.cumulative_sum, xla, _layout, "pallas_kernels.cumulative_sum", loops_over_batch=True
+def _pallas() -> Passes[Any]:
+    from pallas_kernels import cumulative_sum as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        unsupported_reason=kernels.unsupported_reason,
+        slower_reason=kernels.slower_reason,
+    )
+
+
+_OP = Op(
+    reference.cumulative_sum, _layout, {"pallas": _pallas, "xla": xla.PASSES}, loops_over_batch=True
 )
 
 
@@ -41,7 +55,7 @@ def cumulative_sum(
         axis: the axis to sum along. A vector needs none.
         dtype: as in `sum`.
         include_initial: whether a total of 0 comes first.
-        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> jaxops.cumulative_sum(jnp.array([1, 2, 3]), include_initial=True).tolist()

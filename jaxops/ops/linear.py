@@ -9,21 +9,22 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_array
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.reductions.arguments import inexact_dtype
 from jaxops.reference import linear as reference
 from jaxops.xla import linear as xla
 
 
-def _layout(x: Array, weight: Array) -> dispatch.Layout:
+def _layout(x: Array, weight: Array) -> Layout:
     rows = tuple(f"row{axis}" for axis in range(x.ndim - 1))
     of_weight = (*rows[: weight.ndim - 2], "output", "input")
     return {"x": (*rows, "input"), "weight": of_weight}, [(*rows, "output")]
 
 
-_OP = dispatch.Op(reference.product, xla, _layout, broadcasts=True)
+_OP = Op(reference.product, _layout, {"xla": xla.PASSES}, broadcasts=True)
 
 
 @accepts_foreign
@@ -43,7 +44,7 @@ def linear(
         x: `[..., I]`.
         weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`.
         bias: `[O]`.
-        implementation: "xla" or "reference"; by default the faster.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `[..., O]`, of the type that `jax.numpy` gives. A float8 weight or bias has no say in it.

@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import nan_unless, saturate
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.numerics.entropy import Statistics, join_shards
 from jaxops.ops.attention.validation import read_soft_cap
@@ -45,11 +46,23 @@ def _layout(labels: Array) -> Layout:
     return operands, [rows] * len(Statistics._fields)
 
 
-_OF_LOGITS = Op(reference.of_logits, xla_logits, _layout, "pallas_kernels.cross_entropy")
+def _pallas() -> Passes[Any]:
+    from pallas_kernels import cross_entropy as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        kernels.backward,
+        kernels.unsupported_reason,
+        kernels.slower_reason,
+    )
+
+
+_OF_LOGITS = Op(reference.of_logits, _layout, {"pallas": _pallas, "xla": xla_logits.PASSES})
 _OF_PRODUCTS = Op(
     reference.of_products,
-    xla_products,
     _layout,
+    {"xla": xla_products.PASSES},
     hints=frozenset({"classes", "size"}),
     loops_over_batch=True,
     join=join_shards,
@@ -83,7 +96,7 @@ def cross_entropy(
         label_smoothing: the share of the target that is spread evenly over all classes.
         z_loss: the weight of the squared log-sum-exp. Both may be traced scalars.
         logits_soft_cap: bounds the logits smoothly to plus or minus this.
-        implementation: "pallas", "xla" or "reference"; None takes the first that can.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `[...]`, at least float32.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 from jax import Array
@@ -16,8 +16,9 @@ from jaxops.core.arguments import (
     static_flag,
     static_float,
 )
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled_inline
 from jaxops.numerics.moments import lowered_to_float
 from jaxops.ops.reductions.arguments import (
@@ -40,13 +41,25 @@ class LayerNormResult(NamedTuple):
     variance: Array
 
 
-def _layout(x: Array, axes: tuple[int, ...], centered: bool) -> dispatch.Layout:
+def _layout(x: Array, axes: tuple[int, ...], centered: bool) -> Layout:
     labels, kept = axis_labels(x.ndim, axes)
     operands = dict.fromkeys(("x", "scale", "bias", "where"), labels)
     return operands, (labels, kept, kept)[: 3 if centered else 1]
 
 
-_OP = dispatch.Op(reference.normalize, xla, _layout, "pallas_kernels.normalization")
+def _pallas() -> Passes[Any]:
+    from pallas_kernels import normalization as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        kernels.backward,
+        kernels.unsupported_reason,
+        kernels.slower_reason,
+    )
+
+
+_OP = Op(reference.normalize, _layout, {"pallas": _pallas, "xla": xla.PASSES})
 
 
 @overload
@@ -102,7 +115,7 @@ def layer_norm(
         axis: the axis or axes that make up a slice. None stands for all.
         epsilon: a static number, at least 0.
         return_stats: whether to return the statistics too.
-        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
         where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
             the statistics nor a gradient, even if it is NaN. Over nothing, the statistics are 0.
 

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxops.core import dispatch, sharding
 from jaxops.core.arguments import static_flag, static_int
 from jaxops.core.autodiff import differentiated_as
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.numerics.moments import masked
 from jaxops.numerics.reductions import MAX, MIN
@@ -22,13 +23,13 @@ from jaxops.xla.order import positions as xla_positions
 from jaxops.xla.order import values as xla_values
 
 
-def _layout(x: Array, axis: int) -> dispatch.Layout:
+def _layout(x: Array, axis: int) -> Layout:
     labels, _ = axis_labels(x.ndim, (axis,))
     return {"x": labels, "where": labels}, [labels]
 
 
-_VALUES = dispatch.Op(reference.sort, xla_values, _layout)
-_POSITIONS = dispatch.Op(reference.positions, xla_positions, _layout, loops_over_batch=True)
+_VALUES = Op(reference.sort, _layout, {"xla": xla_values.PASSES})
+_POSITIONS = Op(reference.positions, _layout, {"xla": xla_positions.PASSES}, loops_over_batch=True)
 
 
 @accepts_foreign
@@ -48,7 +49,7 @@ def sort(
         axis: the axis to sort along.
         descending: whether the largest come first.
         stable: has no effect, since equal values always keep their order.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> jaxops.sort(jnp.array([2.0, jnp.nan, -1.0])).tolist()
@@ -99,7 +100,7 @@ def top_k(
         largest: false for the smallest.
         where: booleans that broadcast to `x`. If they leave fewer than k, the rest have the index
             -1, and the worst value of the type.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> values, at = jaxops.top_k(jnp.array([3.0, 9.0, 3.0]), 3, where=[True, False, True])

@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import as_floating, canonical_axes
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import is_float8
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.reference import quantize as reference
 
@@ -28,7 +29,7 @@ def _layout(x: Array, axes: tuple[int, ...]) -> Layout:
     return {"x": labels}, (labels, tuple(a for i, a in enumerate(labels) if i not in axes))
 
 
-_OP = Op(reference.quantize, None, _layout)
+_OP = Op(reference.quantize, _layout)
 
 
 @accepts_foreign

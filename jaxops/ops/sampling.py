@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, sharding
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import rounded
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.reductions.extremes import argmax, max_with_index
 from jaxops.reference import sampling as reference
@@ -34,7 +35,7 @@ def _layout(logits: Array) -> Layout:
     return dict.fromkeys(("logits", "weights", "top_k", "top_p"), rows), [rows]
 
 
-_CUTOFF = Op(reference.cutoff, xla, _layout, broadcasts=True)
+_CUTOFF = Op(reference.cutoff, _layout, {"xla": xla.PASSES}, broadcasts=True)
 
 
 @accepts_foreign

@@ -1,13 +1,16 @@
 """Softmax, log-softmax and log-sum-exp."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import static_flag
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled_inline
 from jaxops.numerics.moments import lowered_to_float
 from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
@@ -15,12 +18,24 @@ from jaxops.reference import softmax as reference
 from jaxops.xla import softmax as xla
 
 
-def _layout(x: Array, kind: str, axes: tuple[int, ...]) -> dispatch.Layout:
+def _layout(x: Array, kind: str, axes: tuple[int, ...]) -> Layout:
     labels, kept = axis_labels(x.ndim, axes)
     return {"x": labels, "where": labels}, (kept if kind == "logsumexp" else labels,)
 
 
-_OP = dispatch.Op(reference.softmax, xla, _layout, "pallas_kernels.softmax")
+def _pallas() -> Passes[Any]:
+    from pallas_kernels import softmax as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        kernels.backward,
+        kernels.unsupported_reason,
+        kernels.slower_reason,
+    )
+
+
+_OP = Op(reference.softmax, _layout, {"pallas": _pallas, "xla": xla.PASSES})
 
 
 @accepts_foreign
@@ -38,7 +53,7 @@ def softmax(
         axis: the axis or axes that make up a slice. None stands for all.
         where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
             the other results nor a gradient, even if it is NaN.
-        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         An array of the shape and type of `x`. A slice with nothing but -inf, or with nothing left

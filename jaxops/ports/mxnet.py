@@ -20,8 +20,8 @@ from jaxops.core.arguments import (
     static_flag,
     static_int,
 )
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.enums import OpReqType
 from jaxops.ops.attention.sliding_window import window_mask, window_product
@@ -207,7 +207,7 @@ def sldwin_atten_score(
         dilation: [H], integers of at least 1.
         w: how many slots lie before a step's own.
         symmetric: whether as many lie after it. There are W = 2w + 1 slots if so, else w + 1.
-        implementation: "xla" or "reference"; by default the faster.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         [..., T, H, W].

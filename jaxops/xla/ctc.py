@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.core.sharding import vary_like
 from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 
@@ -60,9 +61,6 @@ def forward(call: Call, smooth: bool = False) -> tuple[Array, ...]:
     )
     rest, in_blank = add(*(jnp.take_along_axis(x, count, 1)[:, 0] for x in (blanks, _earlier(own))))
     return shifts.sum(0) + rest, *shares, *[in_blank] * call.saving
-
-
-differentiable_forward = functools.partial(forward, smooth=True)
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
@@ -130,3 +128,12 @@ def _earlier(x: Array) -> Array:
 
 def _later(x: Array) -> Array:
     return jnp.pad(x[:, 1:], [(0, 0), (0, 1)])
+
+
+PASSES = Passes(
+    Call,
+    forward,
+    backward,
+    unsupported_reason,
+    differentiable_forward=functools.partial(forward, smooth=True),
+)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.backends import Passes
 from jaxops.core.sharding import vary_like
 from jaxops.xla import tuning
 from jaxops.xla.reductions.folding import pairwise
@@ -47,8 +48,6 @@ def forward(call: Call) -> tuple[Array]:
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
     """Returns the totals from the other end."""
     (d,), axis = cotangents, call.axis
-    if unsupported_reason(call):
-        return {"x": lax.cumsum(d.astype(accumulation_dtype(d.dtype)), axis, True).astype(d.dtype)}
     return {"x": jnp.flip(forward(call._replace(x=jnp.flip(d, axis)))[0], axis)}
 
 
@@ -79,3 +78,6 @@ def _by_blocks(x: Array) -> Array:
         )
         totals += lax.optimization_barrier(earlier)[:, :, None]
     return lax.collapse(totals, 1, 3)[:, :size]
+
+
+PASSES = Passes(Call, forward, backward, unsupported_reason)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.numerics.moments import masked
 from jaxops.xla import narrow, tuning
 from jaxops.xla.passes import separate_copies
@@ -79,3 +80,6 @@ def _by_strips(x: Array, weight: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(y, strip @ x.T, first, 0)
 
     return lax.fori_loop(0, count, step, jnp.zeros((outputs, len(x)), x.dtype)).T
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

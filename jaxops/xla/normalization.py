@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.autodiff import Operands
+from jaxops.core.backends import Passes
 from jaxops.core.origin import Origin
 from jaxops.core.tracing import outlined
 from jaxops.numerics.moments import average, count, masked, root_of, squares_are_in_range
@@ -133,3 +134,6 @@ def _times(y: Array, scale: Array | None) -> Array:
 def _sum_like(terms: Array, parameter: Array) -> Array:
     shared = [a for a in range(terms.ndim) if parameter.shape[a] != terms.shape[a]]
     return terms.sum(shared).reshape(parameter.shape).astype(parameter.dtype)
+
+
+PASSES = Passes(Call, forward, backward)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.numerics.moments import masked
 from jaxops.xla import tuning
 from jaxops.xla.order.positions import matrix_top_k
@@ -127,3 +128,6 @@ def _rank(x: Array) -> Array:
 
 def _from_rank(rank: Array, dtype: jnp.dtype) -> Array:
     return lax.bitcast_convert_type(mirrored(rank), dtype)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

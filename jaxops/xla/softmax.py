@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.backends import Passes
 from jaxops.core.origin import Origin
 from jaxops.numerics.moments import masked
 from jaxops.numerics.reductions import MAX
@@ -98,3 +99,6 @@ def folded_statistics(x: Array, where: Array | None, axes: tuple[int, ...]) -> t
 
     total = folding.fold(jnp.add, x, axes, 0, read)
     return peak.reshape(shape), jnp.log(total).reshape(shape)
+
+
+PASSES = Passes(Call, forward, backward)

@@ -15,7 +15,7 @@ from pallas_kernels.attention.tracing import TILE_AXES, Value
 
 
 class Closures(NamedTuple):
-    """The operands. `jaxops.xla.attention.dot_product.Problem` defines them; the arrays are flat here."""
+    """The operands. `Problem` in `jaxops.xla` defines them; the arrays are flat here."""
 
     indices: Sequence[Any]
     mask: Sequence[Any]

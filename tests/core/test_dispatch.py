@@ -17,6 +17,8 @@ import pytest
 
 import jaxops
 from jaxops.core import device, dispatch
+from jaxops.core.backends import Passes
+from jaxops.core.op import Op
 from jaxops.enums import DeviceType
 from tests.calls import CALLS, draw_call
 from tests.support import TRANSFORMATIONS, check_transformation
@@ -149,11 +151,17 @@ def toy_backward(call, outputs, cotangents):
     return {"x": inner * w, "w": (inner * x).sum(0)}
 
 
-TOY = dispatch.Op(
-    reference=formula,
-    xla=types.SimpleNamespace(Call=ToyCall, forward=toy_forward, backward=toy_backward),
-    layout=lambda: ({"x": ("row", None), "w": (None,)}, [("row", None), ("row",)]),
-    pallas="toy_kernels",
+# It adds a tangent, by which a program shows it.
+TOY_KERNEL = Passes(
+    ToyCall,
+    lambda call: formula(jnp.tan(call.x), call.w),
+    toy_backward,
+    lambda call: "no gradient for w" if "w" in call.wanted else None,
+)
+TOY = Op(
+    formula,
+    lambda: ({"x": ("row", None), "w": (None,)}, [("row", None), ("row",)]),
+    {"pallas": lambda: TOY_KERNEL, "xla": Passes(ToyCall, toy_forward, toy_backward)},
 )
 
 
@@ -194,22 +202,13 @@ def test_third_order_and_reverse_over_forward(scanned, rng):
 
 @pytest.fixture
 def toy_gpu(monkeypatch):
-    """Stands in for a GPU whose kernel adds a tangent, by which the program shows it."""
-    kernels = types.SimpleNamespace(
-        Call=ToyCall,
-        forward=lambda call: formula(jnp.tan(call.x), call.w),
-        backward=toy_backward,
-        unsupported_reason=lambda call: "no gradient for w" if "w" in call.wanted else None,
-    )
-    monkeypatch.setitem(sys.modules, "toy_kernels", kernels)
     pretend(monkeypatch, "9.0")
     yield
     jax.clear_caches()
 
 
 @pytest.mark.usefixtures("toy_gpu")
-def test_a_call_traced_for_a_gpu_still_runs_on_the_cpu(monkeypatch):
-    monkeypatch.setattr("jaxops.core.opaque.default_device", device.default_device)
+def test_a_call_traced_for_a_gpu_still_runs_on_the_cpu():
     traced = jax.jit(toy).trace(X[0], X[0, 0])
     assert "stablehlo.tan " in traced.lower(lowering_platforms=("cuda",)).as_text()
     np.testing.assert_array_equal(
@@ -227,6 +226,19 @@ def test_a_refused_gradient_goes_to_xla_unless_pallas_was_named():
     assert backward[:3] == ("toy_backward", "xla", {"pallas": "no gradient for w"})
     with pytest.raises(ValueError, match="no gradient for w"):
         jaxops.explain(gradient("pallas"), X[0, 0])
+
+
+@pytest.mark.usefixtures("toy_gpu")
+def test_a_backward_pass_needs_none_on_xla():
+    op = dataclasses.replace(
+        TOY, implementations={"pallas": TOY_KERNEL, "xla": Passes(ToyCall, toy_forward)}
+    )
+    gradient = jax.grad(lambda x: dispatch.run(op, "toy", {"x": x, "w": X[0, 0]}, None)[0].sum())
+    traced = jax.jit(gradient).trace(X[0])
+    assert "toy_backward" in str(traced.jaxpr)
+    # On the CPU, where that pass cannot run, it is derived from the formula.
+    expected = jax.grad(lambda x: formula(x, X[0, 0])[0].sum())(X[0])
+    np.testing.assert_allclose(traced.lower().compile()(X[0]), expected, rtol=1e-6)
 
 
 @pytest.mark.usefixtures("toy_gpu")

@@ -17,7 +17,7 @@ from tests.ops.losses import (
     draw,
     linear_by_definition,
 )
-from tests.support import TRANSFORMATIONS, assert_close, check_transformation, temporaries
+from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
 
 both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 
@@ -82,21 +82,14 @@ def test_float64(x64, rng):
     check_linear(rng, (70,), 1100, "float64", **OPTIONS)
 
 
-def retarget(monkeypatch, **target):
-    for name in ("forward", "backward"):
-        function = getattr(products, name)
-        changed = lambda call, *rest, f=function: f(call._replace(**target), *rest)  # noqa: E731
-        monkeypatch.setattr(products, name, changed)
-
-
-@pytest.mark.parametrize("target", [{"on_cpu": False}, {"partitioned": True}])
+@pytest.mark.parametrize("target", [{"platform": "other"}, {"partitioned": True}])
 def test_the_other_targets(target, monkeypatch, rng):
     retarget(monkeypatch, **target)
     check_linear(rng, (2, 301), 17000, "bfloat16", **OPTIONS)
 
 
 def test_small_gradients_survive_float16_products(monkeypatch, rng):
-    retarget(monkeypatch, on_cpu=False)
+    retarget(monkeypatch, platform="other")
     x, labels = draw(rng, (41, 8), 500, "float16")
     x, weight = x * 256, (rng.normal(size=(500, 8)) / 256).astype("float16")
     with jax.enable_x64(True):

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.xla import sampling as lowering
 from jaxops.xla import tuning
-from tests.support import assert_close, check_transformation
+from tests.support import assert_close, check_transformation, retarget
 
 both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 KEY = jax.random.key(0)
@@ -96,8 +95,7 @@ def test_float64(x64, rng):
 
 
 def test_the_form_for_an_accelerator(monkeypatch, rng):
-    forward = lowering.forward
-    monkeypatch.setattr(lowering, "forward", lambda call: forward(call._replace(on_cpu=False)))
+    retarget(monkeypatch, platform="other")
     check_rows(*draw_rows(rng, 333))
 
 

@@ -9,10 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import saturate
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.reference.attention import cache as reference
 from jaxops.xla.attention import cache as xla
@@ -138,8 +139,8 @@ def _pool_layout(cache: Array) -> Layout:
     return {"cache": labels, "update": (None, *labels[2:]), "slots": (None,)}, [labels]
 
 
-_UPDATE = Op(reference.update_cache, xla, _cache_layout, hints=frozenset({"fits"}))
-_WRITE = Op(reference.write_pages, xla, _pool_layout)
+_UPDATE = Op(reference.update_cache, _cache_layout, {"xla": xla.PASSES}, hints=frozenset({"fits"}))
+_WRITE = Op(reference.write_pages, _pool_layout, {"xla": xla.PASSES})
 
 
 @compiled

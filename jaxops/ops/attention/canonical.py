@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.dispatch import Layout, Op, Saving, run
-from jaxops.core.preference import Implementation
+from jaxops.core.backends import Implementation, Passes
+from jaxops.core.dispatch import run
+from jaxops.core.op import Layout, Op, Saving
 from jaxops.core.tracing import compiled
 from jaxops.numerics import dropout
 from jaxops.ops.attention.key_range import Limits, key_range
@@ -81,11 +82,22 @@ def _rounded(saved: Sequence[Array], query: Array, unrounded: bool) -> Sequence[
     return saved if unrounded else (saved[0].astype(query.dtype), saved[1])
 
 
+def _pallas() -> Passes[Any]:
+    from pallas_kernels.attention import dot_product as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        kernels.backward,
+        kernels.unsupported_reason,
+        kernels.slower_reason,
+    )
+
+
 _ATTENTION = Op(
-    reference=reference.attention,
-    xla=xla,
-    layout=_layout,
-    pallas="pallas_kernels.attention.dot_product",
+    reference.attention,
+    _layout,
+    {"pallas": _pallas, "xla": xla.PASSES},
     # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
     hints=frozenset(
         {"padded", "band", "reach", "sloped", "level"}

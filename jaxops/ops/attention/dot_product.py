@@ -6,8 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import as_floating, static_flag
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.ops.attention.canonical import AttentionResult, attention
 from jaxops.ops.attention.validation import read_arguments, read_sizes, read_stored
 
@@ -123,7 +123,7 @@ def dot_product_attention(
         local_window_size: `(before, after)`, how many keys a query sees on each side of its own
             position, None for all. One number serves for both sides.
         return_residual: also return the log-sum-exp of each query's logits and sink.
-        implementation: "pallas", "xla" or "reference"; None takes the first that can.
+        implementation: the back end to use; by default the fastest that can take the call.
         query_offset: scalar or `[...]`. Query t stands at key position `t + query_offset`.
             Required with `is_causal` or a window when T != S.
         key_start: scalar, or `[..., T]` at full rank with any axis 1: the first key that a query

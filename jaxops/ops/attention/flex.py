@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.numerics import mods
 from jaxops.numerics.mods import Mod

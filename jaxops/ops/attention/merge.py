@@ -8,9 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import accumulation_dtype, as_floating
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.backends import Implementation
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.reference.attention import merge as reference
@@ -22,7 +23,7 @@ def _layout(outputs: Array) -> Layout:
     return operands, (labels, labels[:-1])
 
 
-_OP = Op(reference.merge, None, _layout)
+_OP = Op(reference.merge, _layout)
 
 
 @accepts_foreign

@@ -1,6 +1,6 @@
 """Attention on a cache that is kept in pages."""
 
-from typing import Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments
-from jaxops.core.dispatch import Layout, Op, run
+from jaxops.core.backends import Implementation, Passes
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.attention import validation
 from jaxops.ops.attention.canonical import AttentionResult
@@ -60,11 +61,16 @@ def _layout(query: Array) -> Layout:
     return operands, (vectors, vectors[:-1])
 
 
+def _pallas() -> Passes[Any]:
+    from pallas_kernels.attention import paged as kernels
+
+    return Passes(kernels.Call, kernels.forward, unsupported_reason=kernels.unsupported_reason)
+
+
 _OP = Op(
     reference.paged_attention,
-    xla,
     _layout,
-    pallas="pallas_kernels.attention.paged",
+    {"pallas": _pallas, "xla": xla.PASSES},
     hints=frozenset({"reach"}),
     loops_over_batch=True,
 )
@@ -143,7 +149,7 @@ def paged_attention(
             int8, times its scale.
         value_scale: the same for the values.
         return_residual: also return the log-sum-exp of each query's logits and sink.
-        implementation: "pallas", "xla" or "reference"; None takes the first that can.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         The output, in the query's type and in its shape but for the last axis, Hv. With

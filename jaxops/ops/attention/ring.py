@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxops.core.arguments import accumulation_dtype, as_floating, static_flag
 from jaxops.core.autodiff import differentiable
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.numerics import dropout

@@ -7,19 +7,22 @@ from jax import Array
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, clamp_positions
-from jaxops.core.preference import Implementation
+from jaxops.core.backends import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.sequence_batch import allowing_gathers, over_batch
 from jaxops.reference.attention import sliding_window as reference
 from jaxops.xla.attention import sliding_window as xla
 
 
-def _layout() -> dispatch.Layout:
+def _layout() -> Layout:
     steps = ("batch", None, None, None)
     return {"a": steps, "b": steps, "dilation": (None,), "inside": (None,) * 3}, [steps]
 
 
-_OP = dispatch.Op(reference.product, xla, _layout, hints=frozenset({"by_slot"}), opaque=False)
+_OP = Op(
+    reference.product, _layout, {"xla": xla.PASSES}, hints=frozenset({"by_slot"}), opaque=False
+)
 
 
 @compiled

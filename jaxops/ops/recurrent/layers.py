@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to, static_flag
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op, Saving
 from jaxops.core.tracing import compiled
 from jaxops.numerics.moments import masked
 from jaxops.ops.recurrent.weights import GRUWeights, LSTMWeights, checked_gru, checked_lstm
@@ -28,7 +29,7 @@ from jaxops.xla import recurrent as xla
 _WEIGHTS = {"weight_x": 2, "weight_h": 2, "bias": 1, "peephole": 1, "candidate_bias": 1}  # Ranks.
 
 
-def _layout(cell: str, saving: bool = False) -> dispatch.Layout:
+def _layout(cell: str, saving: bool = False) -> Layout:
     sequences, state, by_step = ("batch", None, None), ("batch", None), (None, "batch", None)
     operands = {"x": sequences, "valid": state, "h": state, "c": state, "projection": (None, None)}
     outputs = [sequences, state, state] if cell == "lstm" else [sequences, state]
@@ -37,12 +38,12 @@ def _layout(cell: str, saving: bool = False) -> dispatch.Layout:
     return operands | {name: (None,) * rank for name, rank in _WEIGHTS.items()}, outputs + saved
 
 
-_OP = dispatch.Op(
+_OP = Op(
     reference.layer,
-    xla,
     _layout,
+    {"xla": xla.PASSES},
     loops_over_batch=True,
-    saving=dispatch.Saving({"saving": True}, lambda outputs: outputs[:-3]),
+    saving=Saving({"saving": True}, lambda outputs: outputs[:-3]),
 )
 
 
@@ -88,7 +89,7 @@ def lstm(
         lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
         initial_state: (h, c), each broadcast to [..., D]. Zeros by default.
         reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `hidden` [..., T, D], and `state`, the pair (h_last, c_last) after the last step taken.
@@ -145,7 +146,7 @@ def gru(
         lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
         initial_state: broadcast to [..., D]. Zeros by default.
         reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
-        implementation: "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `hidden` [..., T, D], and `h_last` [..., D], the state after the last step taken. For

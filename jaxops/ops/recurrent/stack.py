@@ -8,8 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import as_floating, check_broadcasts_to, read_dropout
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled
 from jaxops.numerics import dropout
 from jaxops.ops.recurrent.layers import run_layer

@@ -8,20 +8,21 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import static_flag
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled_inline
 from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
 from jaxops.reference.reductions import boolean as reference
 from jaxops.xla.reductions import boolean as xla
 
 
-def _layout(x: Array, axes: tuple[int, ...]) -> dispatch.Layout:
+def _layout(x: Array, axes: tuple[int, ...]) -> Layout:
     labels, kept = axis_labels(x.ndim, axes)
     return {"x": labels, "where": labels}, [kept]
 
 
-_OP = dispatch.Op(reference.reduce, xla, _layout)
+_OP = Op(reference.reduce, _layout, {"xla": xla.PASSES})
 
 
 @accepts_foreign

@@ -15,7 +15,8 @@ from jax import Array
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, static_flag
-from jaxops.core.preference import Implementation
+from jaxops.core.backends import Implementation, Passes
+from jaxops.core.op import Layout, Op
 from jaxops.core.symbolic import any_symbolic
 from jaxops.core.tracing import compiled_inline
 from jaxops.numerics.moments import masked
@@ -26,12 +27,23 @@ from jaxops.reference import reductions as reference
 from jaxops.xla import reductions as xla
 
 
-def _layout(x: Array, axes: tuple[int, ...], index_dtype: Any = None) -> dispatch.Layout:
+def _layout(x: Array, axes: tuple[int, ...], index_dtype: Any = None) -> Layout:
     labels, kept = axis_labels(x.ndim, axes)
     return {"x": labels, "where": labels}, (kept,) * (1 if index_dtype is None else 2)
 
 
-_VALUES = dispatch.Op(reference.reduce, xla, _layout, "pallas_kernels.reductions")
+def _pallas() -> Passes[Any]:
+    from pallas_kernels import reductions as kernels
+
+    return Passes(
+        kernels.Call,
+        kernels.forward,
+        unsupported_reason=kernels.unsupported_reason,
+        slower_reason=kernels.slower_reason,
+    )
+
+
+_VALUES = Op(reference.reduce, _layout, {"pallas": _pallas, "xla": xla.PASSES})
 # Folding finds an index so much faster that it is worth gathering a reduced axis that is sharded.
 _WITH_INDEX = dataclasses.replace(_VALUES, loops_over_batch=True)
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.numerics.reductions import MAX, MIN
 from jaxops.ops.reductions.arguments import Axis, DType, Slices, read_slices
 from jaxops.ops.reductions.canonical import reduce_slices

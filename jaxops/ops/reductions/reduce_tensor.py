@@ -18,9 +18,9 @@ from jaxops.core.arguments import (
     read_enum,
     static_flag,
 )
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import saturate
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled_inline
 from jaxops.enums import NanPropagation, ReduceTensorIndices, ReduceTensorOp
 from jaxops.numerics import reductions
@@ -83,7 +83,7 @@ def reduce_tensor(
         alpha: a scalar, which may be traced. It applies before the result is rounded.
         beta: likewise. Where it is 0, `previous` has no effect, even if it holds NaN.
         previous: broadcasts to the result.
-        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         The values, or `(values, indices)`. Floating-point values have the type of `x`, or that of

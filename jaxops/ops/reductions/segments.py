@@ -14,9 +14,10 @@ from jaxops.core.arguments import (
     static_flag,
     static_int,
 )
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import saturate
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
+from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.enums import ReduceTensorIndices, ReduceTensorOp
 from jaxops.numerics import reductions
@@ -26,12 +27,12 @@ from jaxops.ops.reductions.reduce_tensor import REDUCTIONS, read_index_dtype, va
 from jaxops.reference.reductions import segments as reference
 
 
-def _layout(x: Array, indexed: bool) -> dispatch.Layout:
+def _layout(x: Array, indexed: bool) -> Layout:
     labels, _ = axis_labels(x.ndim, (0,))
     return {"x": labels, "ids": (None,)}, [labels] * (1 + indexed)
 
 
-_OP = dispatch.Op(reference.reduce, None, _layout)
+_OP = Op(reference.reduce, _layout)
 
 
 @accepts_foreign

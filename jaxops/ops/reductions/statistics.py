@@ -8,9 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import accumulation_dtype, as_array, static_flag, static_float
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.preference import Implementation
 from jaxops.core.tracing import compiled_inline
 from jaxops.numerics import reductions
 from jaxops.numerics.moments import count, lowered_to_float, masked
@@ -48,7 +48,7 @@ def sum(
         keepdims: whether the reduced axes stay, with size 1.
         where: booleans that broadcast to `x`. An element marked False affects neither the result
             nor a gradient, even if it is NaN.
-        implementation: "pallas", "xla" or "reference"; by default the first that can take the call.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> jaxops.sum(jnp.array([[1, 2], [3, 4]]), axis=1).tolist()

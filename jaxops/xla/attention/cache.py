@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
+from jaxops.core.backends import Passes
 from jaxops.core.casts import is_float8
 from jaxops.xla import narrow, tuning
 
@@ -70,3 +71,6 @@ def _write_from(cache: Any, update: Any, position: Any, axis: int) -> None:
     times = np.broadcast_to(times, update.shape[: times.ndim])
     inside = np.nonzero((times >= 0) & (times < cache.shape[position.ndim]))
     cache[*inside[:-1], times[inside]] = update[inside]
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

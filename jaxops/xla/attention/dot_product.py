@@ -11,12 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.core.backends import Passes
 from jaxops.xla.attention import fused, online, plan, quantized
 from jaxops.xla.attention.gradients import gradients, sink_gradient
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import closed_over_arrays, zero_gradients
-
-Call = Problem
 
 
 def unsupported_reason(problem: Problem) -> str | None:
@@ -58,3 +57,8 @@ def differentiable_forward(problem: Problem) -> tuple[Array, Array]:
     return online.forward(
         problem, plan.wide_plan(problem, plan.DIFFERENTIABLE_LOGITS), differentiable=True
     )
+
+
+PASSES = Passes(
+    Problem, forward, backward, unsupported_reason, differentiable_forward=differentiable_forward
+)

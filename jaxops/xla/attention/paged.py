@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.backends import Passes
 from jaxops.xla import tuning
 from jaxops.xla.attention import online, plan, views
 from jaxops.xla.attention.problem import Problem
@@ -175,3 +176,6 @@ def _attend(call: Call, query: Array, table: Array, start: Array, end: Array) ->
     if tiles.on_cpu and plan.is_decoding(problem.group * tiles.queries, tiles.keys):
         tiles = tiles._replace(keys=min(tiles.keys, tuning.PAGED_DECODING_CHUNK))
     return online.forward(problem, tiles)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.xla import tuning
 
 
@@ -111,3 +112,6 @@ def _pairs(x: Array, size: int, w: int) -> Array:
     """Returns [B, n, 2 * size, D]: for each block, the steps from `w` before its first."""
     blocks = _blocks(jnp.pad(x, ((0, 0), (w, size - w), (0, 0))), size)
     return jnp.concatenate([blocks[:, :-1], blocks[:, 1:]], axis=2)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason, slower_reason=slower_reason)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.core.backends import Passes
 from jaxops.numerics.logsumexp import finite_max
 from jaxops.xla.crf.messages import Call, is_exact, send_all
 from jaxops.xla.passes import redo_unless
@@ -28,3 +29,6 @@ def _marginals(call: Call, by_products: bool) -> tuple[Array, Array]:
     total = weights.sum(2, keepdims=True)
     exact = is_exact(call, before) & is_exact(backwards, after, reverse=True)
     return (weights / jnp.where(total == 0, 1, total)).swapaxes(0, 1), exact
+
+
+PASSES = Passes(Call, forward, differentiable_forward=differentiable_forward)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.numerics.logsumexp import finite_max, log_sum_exp
 from jaxops.xla.crf.messages import Call, has_no_path, is_exact, product, send_all
 from jaxops.xla.passes import largest_in_batch, redo_unless
@@ -72,3 +73,6 @@ def _by_products(
     pairs = jnp.einsum("tbi,tbj->ij", weights, shares, precision=lax.Precision.HIGHEST)
     gradients = d_emissions.swapaxes(0, 1), factors * pairs, d_start.sum(0), d_end.sum(0)
     return dict(zip(_SCORES, gradients, strict=True))
+
+
+PASSES = Passes(Call, forward, backward, differentiable_forward=differentiable_forward)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.core.casts import nan_unless
 from jaxops.numerics.logsumexp import finite_max
 from jaxops.xla import tuning
@@ -61,3 +62,6 @@ def _max_plus(alpha: Array, transitions: Array, on_cpu: bool) -> Array:
     sums = [alpha[:, i, None] + transitions[i] for i in range(len(transitions))]
     # This select is one x86 instruction, where a maximum that keeps NaN is several.
     return functools.reduce(lambda a, b: jnp.where(a > b, a, b), sums)
+
+
+PASSES = Passes(Call, forward)

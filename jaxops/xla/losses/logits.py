@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
 from jaxops.core.origin import Origin
 from jaxops.numerics.entropy import Statistics
@@ -92,3 +93,6 @@ def logit_gradient(z: Array, labels: Array, rows: Upstream, cap: float | None) -
     if rows.each is not None:
         gradient += rows.each
     return gradient if cap is None else gradient * (1 - jnp.square(z / cap))
+
+
+PASSES = Passes(Call, forward, backward)

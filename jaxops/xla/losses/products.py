@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
 from jaxops.numerics.entropy import Statistics
 from jaxops.xla import tuning
@@ -247,3 +248,6 @@ def differentiable_forward(call: Call) -> Statistics:
 
     step = functools.partial(jax.checkpoint, prevent_cse=False)(lambda xs: whole_rows(*xs))
     return jax.tree.map(gathered, lax.map(step, (dealt(call.x, 0), dealt(call.labels, -1))))
+
+
+PASSES = Passes(Call, forward, backward, unsupported_reason, slower_reason, differentiable_forward)

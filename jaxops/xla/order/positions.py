@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.numerics.moments import masked
 from jaxops.xla import tuning
 from jaxops.xla.order.ranks import mirrored, ranks
@@ -98,3 +99,6 @@ def matrix_top_k(x: Array, k: int) -> tuple[Array, Array]:
     # With one barrier for both results, jax 0.10 aborts inside a `shard_map`.
     best, at = map(lax.optimization_barrier, lax.top_k(matrix, k))
     return best.reshape(*x.shape[:-1], -1), at.reshape(*x.shape[:-1], -1)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.core.backends import Passes
 from jaxops.xla.order.ranks import mirrored
 from jaxops.xla.passes import largest_in_batch
 
@@ -50,3 +51,6 @@ def forward(call: Call) -> tuple[Array]:
 def _if(needed: Array, function: Callable[[Array], Array], x: Array) -> Array:
     """A loop of one step or none works in place, where a branch would copy."""
     return lax.fori_loop(0, needed.astype(jnp.int32), lambda _, x: function(x), x)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.autodiff import Operands
+from jaxops.core.backends import Passes
 from jaxops.xla.recurrent import gradients, stages, walk
 from jaxops.xla.recurrent.stages import Weights
 
@@ -60,9 +61,6 @@ def forward(call: Call) -> list[Array]:
     return [hidden, *last, *jax.tree.leaves(saved)]
 
 
-differentiable_forward = forward
-
-
 def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict[str, Any]:
     """Returns the gradient of every operand that has one."""
     steps = call.walk()
@@ -77,3 +75,6 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict
     (d_weights,) = jax.vjp(lambda w: stages.arrange(call.cell, w), call.weights)[1](d_arranged)
     of_state = dict(zip("hc", d_state, strict=False))
     return {"x": d_x, "projection": d_projection, **of_state, **d_weights._asdict()}
+
+
+PASSES = Passes(Call, forward, backward, unsupported_reason, differentiable_forward=forward)

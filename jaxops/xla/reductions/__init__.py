@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
+from jaxops.core.backends import Passes
 from jaxops.core.casts import saturate
 from jaxops.core.origin import Origin
 from jaxops.numerics import extremes
@@ -157,3 +158,6 @@ def fold_values(
     step = pick if reduction.picks else reduction.operator.pair
     total = folding.fold(step, x, axes, identity, read, stored)
     return total / count(x.astype(total.dtype), where, axes) if reduction.averaged else total
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.core.backends import Passes
 from jaxops.core.origin import Origin
 from jaxops.numerics.reductions import ADD, Reduction
 from jaxops.xla import tuning
@@ -52,3 +53,6 @@ def forward(call: Call) -> tuple[Array]:
     counted, stored = _ZEROS if call.kind == "all" else _NONZEROS, call.origin is Origin.STORED
     count = fold_values(x, where, counted, axes, jnp.int32, stored=stored).reshape(shape)
     return ({"any": count > 0, "all": count == 0}.get(call.kind, count.astype(int)),)
+
+
+PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

@@ -11,11 +11,10 @@ import pytest
 import jaxops
 from jaxops.numerics import mods
 from jaxops.ops.attention import functions, score_forms
-from jaxops.xla.attention import dot_product as lowering
 from jaxops.xla.attention import online
 from tests.ops.attention import flex
 from tests.ops.attention.flex import CASES, PADDED, check, draw
-from tests.support import TRANSFORMATIONS, assert_close, check_transformation, temporaries
+from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
 
 both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 ZEROS, TOY = np.zeros((3, 1, 1), "f"), np.float32([10, 20, 60]).reshape(3, 1, 1)
@@ -34,13 +33,8 @@ def test_results_and_gradients(name, rng):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("form", ["reference", "accelerator", "decoding"])
 def test_the_other_forms(form, name, monkeypatch, rng):
-    for attribute in ("forward", "backward") if form == "accelerator" else ():
-        function = getattr(lowering, attribute)
-        monkeypatch.setattr(
-            lowering,
-            attribute,
-            lambda call, *rest, f=function: f(dataclasses.replace(call, on_cpu=False), *rest),
-        )
+    if form == "accelerator":
+        retarget(monkeypatch, platform="other")
     case, queries = CASES[name], {"reference": 140, "accelerator": 301, "decoding": 1}[form]
     if form == "decoding":
         case = dataclasses.replace(case, options=case.options | {"query_offset": [530, 77]})

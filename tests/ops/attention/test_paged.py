@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.xla.attention import paged as lowering
 from tests.ops.attention import oracle
 from tests.ops.attention.paging import PER_VECTOR, Case
-from tests.support import TRANSFORMATIONS, assert_close, check_transformation, temporaries
+from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
 
 both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 MIB = 2**20
@@ -52,8 +51,7 @@ def test_float64(x64, rng):
 
 @pytest.mark.parametrize("name", ["decode", "packed", "float8"])
 def test_the_form_for_an_accelerator(name, monkeypatch, rng):
-    forward = lowering.forward
-    monkeypatch.setattr(lowering, "forward", lambda call: forward(call._replace(on_cpu=False)))
+    retarget(monkeypatch, platform="other")
     jax.clear_caches()
     check(CASES[name], "xla", rng)
     jax.clear_caches()

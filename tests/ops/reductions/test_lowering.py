@@ -99,7 +99,7 @@ def test_code_for_other_devices_agrees_with_the_code_for_the_cpu(rng, monkeypatc
     expected = jax.jit(ops)(x)
     suited = opaque._Forms.suited
     monkeypatch.setattr(
-        opaque._Forms, "suited", lambda forms, _, *rest: suited(forms, False, *rest)
+        opaque._Forms, "suited", lambda forms, _, *rest: suited(forms, "other", *rest)
     )
     jax.clear_caches()
     assert_close(jax.jit(ops)(x), expected)
