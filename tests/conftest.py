@@ -4,15 +4,16 @@ import sys
 
 if "--on-device" not in sys.argv:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAXOPS_CHECK_KERNELS", "1")
 
 import jax
 import numpy as np
 import pytest
 
-from jaxops.xla import tuning
+from jaxops.core import cpu
 
 # Tiles grow with the cores, and the tests' sizes and bounds are for those of two.
-tuning.cores = lambda: 2
+cpu.cores = lambda: 2
 
 if importlib.util.find_spec("hypothesis"):  # The tests on a GPU need jax and pytest alone.
     from hypothesis import HealthCheck, settings

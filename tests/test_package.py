@@ -16,7 +16,8 @@ from jaxops import __main__ as command_line
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")])
 # A module imports only its own layer and lower ones. The top-level modules are layer 0.
-LAYERS = {"ports": 1, "ops": 2, "reference": 3, "xla": 3, "numerics": 4, "core": 5, "enums": 6}
+LAYERS = {"ports": 1, "ops": 2, "numerics": 4, "core": 5, "enums": 6}
+LAYERS |= dict.fromkeys(("reference", "xla", "llvm"), 3)
 
 
 def imports(path):
@@ -33,7 +34,9 @@ def test_imports_run_down():
         package, layer = path.relative_to(ROOT).parts[:2]
         for name in imports(path):
             root, target = [*name.split("."), ""][:2]
-            others = {"ops": ["pallas_kernels"]}.get(layer, [])
+            others = {"ops": ["pallas_kernels"], "llvm": ["llvmlite"], "core": ["llvmlite"]}.get(
+                layer, []
+            )
             assert root in {package, "jax", "numpy", *others, *sys.stdlib_module_names}, (
                 path,
                 name,
@@ -50,9 +53,10 @@ def test_only_the_interpreter_reaches_into_jax():
     assert users == {"pallas_kernels/interpret.py"}
 
 
-def test_import_starts_no_back_end_and_a_cpu_loads_no_kernels():
+def test_import_starts_no_back_end_and_a_cpu_loads_no_gpu_kernels():
     code = """
 import sys, jax, jaxops
+assert "llvmlite" not in sys.modules
 assert not jax._src.xla_bridge.backends_are_initialized()
 x = jax.numpy.ones((4, 2, 8))
 jax.grad(lambda x: jaxops.sum(jaxops.layer_norm(jaxops.dot_product_attention(x, x, x))))(x)

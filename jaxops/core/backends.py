@@ -6,10 +6,11 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from jax import Array
 
+from jaxops.core.cpu import target_cpu
 from jaxops.core.device import target_gpu
 from jaxops.core.origin import Origin
 
-Implementation: TypeAlias = Literal["pallas", "xla", "reference"]
+Implementation: TypeAlias = Literal["pallas", "llvm", "xla", "reference"]
 C = TypeVar("C")
 
 
@@ -89,6 +90,11 @@ def _probe_gpu() -> Mapping[str, Any] | str:
     return gpu if isinstance(gpu, str) else gpu._asdict()
 
 
+def _probe_cpu() -> Mapping[str, Any] | str:
+    cpu = target_cpu()
+    return cpu if isinstance(cpu, str) else {"cpu": cpu}
+
+
 # In the order in which a call tries them.
 BACKENDS: Mapping[Implementation, Backend] = {
     backend.name: backend
@@ -100,6 +106,14 @@ BACKENDS: Mapping[Implementation, Backend] = {
             platform="cuda",
             custom_call=True,
             replaceable=False,
+        ),
+        Backend(
+            "llvm",
+            "this op has no CPU kernel",
+            _probe_cpu,
+            platform="cpu",
+            custom_call=True,
+            exportable=False,
         ),
         Backend("xla", "the formula is as fast"),
         Backend("reference"),

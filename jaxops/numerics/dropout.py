@@ -4,6 +4,8 @@ Each (query, key) pair's bits are a hash of its position and its head's two seed
 never stored, and does not depend on how the work is tiled or sharded.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,9 +27,13 @@ def shift_seeds(seeds: Array, first_query: Array | int, first_key: Array | int) 
 
 def keep_mask(seeds: Array, num_queries: int, num_keys: int, rate: float) -> Array:
     """Returns `[..., num_queries, num_keys]`, false with probability `rate`, for `[..., 2]`."""
-    rows = _mix(seeds[..., :1] + jnp.arange(num_queries, dtype=jnp.uint32) * _STRIDE)
-    columns = _mix(seeds[..., 1:] + jnp.arange(num_keys, dtype=jnp.uint32) * _STRIDE)
-    bits = _mix(rows[..., :, None] + columns[..., None, :])
+    queries, keys = (jnp.arange(n, dtype=jnp.uint32) for n in (num_queries, num_keys))
+    return is_kept(seeds[..., :1, None], seeds[..., None, 1:], queries[:, None], keys, rate)
+
+
+def is_kept(query_seed: Any, key_seed: Any, query: Any, key: Any, rate: float) -> Any:
+    """Takes uint32 numbers that broadcast: arrays, or the values of a CPU kernel."""
+    bits = _mix(_mix(query_seed + query * _STRIDE) + _mix(key_seed + key * _STRIDE))
     return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 
@@ -36,7 +42,7 @@ def drop(x: Array, keep: Array, rate: float) -> Array:
     return jnp.where(keep, x * (1 / (1 - rate)), 0)
 
 
-def _mix(x: Array) -> Array:
+def _mix(x: Any) -> Any:
     """MurmurHash3's finalizer: a bijection in which every input bit moves every output bit."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

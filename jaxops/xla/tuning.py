@@ -2,10 +2,11 @@
 
 import functools
 import math
-import os
 from pathlib import Path
 
 import jax
+
+from jaxops.core import cpu
 
 # The machine.
 
@@ -29,19 +30,13 @@ def has_bfloat16() -> bool:
         return False
 
 
-@functools.cache
-def cores() -> int:
-    """Returns the number of cores that the process may use, as XLA's threads do."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def for_all_cores(work: int) -> int:
     """Scales a step's work, which the constants here give for two cores.
 
     XLA spreads only a step over its threads, and each core brings its own cache. The limit bounds
     the temporaries.
     """
-    return work * min(max(cores() // 2, 1), 32)
+    return work * min(max(cpu.cores() // 2, 1), 32)
 
 
 # Attention.

@@ -94,10 +94,16 @@ def _pallas() -> Passes[Any]:
     )
 
 
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm.attention import dot_product
+
+    return dot_product.PASSES
+
+
 _ATTENTION = Op(
     reference.attention,
     _layout,
-    {"pallas": _pallas, "xla": xla.PASSES},
+    {"pallas": _pallas, "llvm": _llvm, "xla": xla.PASSES},
     # `xla.Problem` defines each. The log-sum-exp is a placeholder unless `needs_residual`.
     hints=frozenset(
         {"padded", "band", "reach", "sloped", "level"}

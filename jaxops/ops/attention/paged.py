@@ -67,10 +67,16 @@ def _pallas() -> Passes[Any]:
     return Passes(kernels.Call, kernels.forward, unsupported_reason=kernels.unsupported_reason)
 
 
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm.attention import paged
+
+    return paged.PASSES
+
+
 _OP = Op(
     reference.paged_attention,
     _layout,
-    {"pallas": _pallas, "xla": xla.PASSES},
+    {"pallas": _pallas, "llvm": _llvm, "xla": xla.PASSES},
     hints=frozenset({"reach"}),
     loops_over_batch=True,
 )

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.backends import Passes
+from jaxops.numerics.attention_gradients import sink_gradient, stored_gradients
 from jaxops.xla.attention import fused, online, plan, quantized
-from jaxops.xla.attention.gradients import gradients, sink_gradient
+from jaxops.xla.attention.gradients import gradients
 from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.sums import closed_over_arrays, zero_gradients
 
@@ -42,9 +43,9 @@ def backward(stored: Problem, outputs: Any, cotangents: Sequence[Any]) -> dict[s
         sums = fused.gradients(problem, plan.fused_backward_plan(problem), cotangents, zeros)
     else:
         sums = gradients(problem, plan.online_plan(problem), outputs, cotangents, zeros)
-    results = quantized.stored_gradients(stored, sums._asdict())
+    results = stored_gradients(vars(stored), sums._asdict())
     if "sinks" in problem.wanted:
-        results["sinks"] = sink_gradient(problem, outputs, cotangents)
+        results["sinks"] = sink_gradient(problem.sinks, problem.heads_first, outputs, cotangents)
     arrays = closed_over_arrays(problem)
     results |= {n: x for n, x in zip(arrays, sums.closed_over, strict=True) if x is not None}
     operands = vars(stored) | arrays

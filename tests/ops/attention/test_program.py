@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.xla import tuning
+from jaxops.core import cpu
 from jaxops.xla.attention import online, widths
 from jaxops.xla.attention.tile import Tile
 from tests.support import assert_close
@@ -188,7 +188,7 @@ def test_the_work_in_a_step_grows_with_the_cores(shape, is_causal, gradient_too,
         begin(tile, problem, plan, *arguments, **options)
 
     def least_work(cores):
-        monkeypatch.setattr(tuning, "cores", lambda: cores)
+        monkeypatch.setattr(cpu, "cores", lambda: cores)
         jax.clear_caches()
         steps.clear()
         total = lambda x: jaxops.dot_product_attention(x, x, x, is_causal=is_causal).sum()  # noqa: E731
@@ -205,7 +205,7 @@ def test_the_work_in_a_step_grows_with_the_cores(shape, is_causal, gradient_too,
 def test_the_tiles_for_many_cores_give_the_same_results(monkeypatch, rng):
     arrays = rng.normal(size=(3, 1, 2300, 2, 8)).astype("f")
     expected = gradient(*arrays)
-    monkeypatch.setattr(tuning, "cores", lambda: 64)
+    monkeypatch.setattr(cpu, "cores", lambda: 64)
     jax.clear_caches()
     assert_close(gradient(*arrays), expected)
     jax.clear_caches()
