@@ -7,13 +7,13 @@ time, after the earlier tasks that share them, so the sums are the same in every
 import math
 
 from jaxops.llvm.attention import functions, logits, products
-from jaxops.llvm.attention.block import Block, Step, Watch, chunk_size
+from jaxops.llvm.attention.block import CHUNK, Block, Step, Watch
 from jaxops.llvm.attention.logits import HIDDEN, Pairs
 from jaxops.llvm.attention.products import padded, strip_spans, strip_width, whole_vectors
 from jaxops.llvm.attention.sequence import Options, sequence_of
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
-from jaxops.llvm.codegen.elementary import exp
+from jaxops.llvm.codegen.elementary import softmax_exp
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.values import (
     Value,
@@ -58,7 +58,7 @@ def kernel(options: Options, task: Task) -> None:
         with when(round_ == 1):
             state.normalize()
         for start, end in block.chunks():
-            edge, used = start - start % chunk_size() + chunk_size(), Var(constant(False, bool))
+            edge, used = start - start % CHUNK + CHUNK, Var(constant(False, bool))
             with when(round_ == 1):
                 task.publish(start)
                 if "d_bias" in sequence:
@@ -117,7 +117,7 @@ class _State:
             for name in ("d_key", "d_value")
             if name in sequence
         }
-        self.d_bias_rows = task.scratch("rows of d_bias", lanes(), padded(chunk_size()))
+        self.d_bias_rows = task.scratch("rows of d_bias", lanes(), padded(CHUNK))
         # Each lane has its own sums for the arrays that a function closes over.
         self.d_arrays = {
             name: task.scratch(name, x.traced_shape[-1], lanes())
@@ -191,14 +191,22 @@ class _State:
         block, sequence, count = self.block, self.sequence, step.count
         depth = products.depth(self.value_size, sequence.options.paired)
         values, d_outs = self.values.part(step.offset), self.d_outs.at(step.strip)
-        products.with_keys(values, count, depth, d_outs, self.d_logits)
+        products.with_keys(
+            values, count, depth, d_outs, block.width(step.strip), self.d_logits, block.prefetch
+        )
         self._differentiate_softmax(step)
         if "d_bias" in sequence:
             self._add_to_bias(step)
         if "d_query" in sequence or "d_scale" in sequence:
             keys, sums = self.wide_keys.part(step.offset), self.d_queries.at(step.strip)
             products.add_over_keys(
-                keys, count, self.size, self.d_logits, sums, self.key_watch.found
+                keys,
+                count,
+                self.size,
+                self.d_logits,
+                sums,
+                block.width(step.strip),
+                self.key_watch.found,
             )
         factors = {
             "d_key": (self.d_logits, self.query_rows),
@@ -297,7 +305,7 @@ class _State:
 
 
 def _probability(logit: Value, lse: Value) -> Value:
-    return exp(minimum(0, logit - lse), nonpositive=True)
+    return softmax_exp(minimum(0, logit - lse))
 
 
 def _is_coarse(lse: Value) -> Value:

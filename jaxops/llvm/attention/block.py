@@ -19,6 +19,7 @@ from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.tile import tile_shape
 from jaxops.llvm.codegen.values import (
+    Index,
     Value,
     across,
     any_lane,
@@ -42,9 +43,8 @@ def most_rows(cpu: Cpu, features: int) -> int:
     return max(min(2**16 // features, 512) // width, 1) * width
 
 
-def chunk_size() -> int:
-    """Returns the keys of a chunk: whole tiles, whose logits stay in the first cache."""
-    return 128 if tile_rows() in (4, 8) else 96
+# The keys of a chunk: whole tiles and vectors, whose logits stay in the first cache.
+CHUNK = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +73,12 @@ class Block:
         self.strips = (self.count + (strip_width() - 1)) // strip_width()
         self.most_strips = most_rows(ir.current().cpu, features) // strip_width()
         self.terms = self.pair_scratch("terms")
-        self._given = task.scratch("given terms", lanes(), padded(chunk_size()))
+        self._given = task.scratch("given terms", lanes(), padded(CHUNK))
         self._ranges = self.strip_scratch("ranges", 2, dtype="int32")
         # Of each strip: the keys that some row sees, and those that all of them see.
         self._bounds = task.scratch("bounds", self.most_strips, 4, dtype="int32")
         self.start, self.end = self._read_ranges()
+        self._next_key, self._last_key, self._next_row = (Var(index(0)) for _ in range(3))
 
     def strip_scratch(self, name: str, *shape: int, dtype: str = "float32") -> Buffer:
         """Returns `[strips, *shape, width]`."""
@@ -85,10 +86,10 @@ class Block:
 
     def pair_scratch(self, name: str, dtype: str = "float32") -> Buffer:
         """Returns `[keys, width]`, with room for a tile or a vector beyond a chunk."""
-        return self.task.scratch(name, chunk_size() + 16, strip_width(), dtype=dtype)
+        return self.task.scratch(name, CHUNK + 16, strip_width(), dtype=dtype)
 
     def chunk_scratch(self, name: str, size: int, paired: bool = False) -> Buffer:
-        shape = chunk_size() + tile_rows(), padded(products.depth(size, paired))
+        shape = CHUNK + tile_rows(), padded(products.depth(size, paired))
         return self.task.scratch(name, *shape, dtype="uint32" if paired else "float32")
 
     def locate(self, row: Value) -> tuple[Value, Value]:
@@ -101,9 +102,12 @@ class Block:
 
     def columns(self, strip: Value) -> Iterator[tuple[Span, Value, Value]]:
         """Loops over a strip's vectors. Yields each one's span, times and heads."""
-        for column in loop(0, strip_width(), lanes()):
+        for column in loop(0, self.width(strip), lanes()):
             rows = (strip * strip_width() + column).astype("int32") + iota()
             yield Span(column, lanes()), *self.locate(rows)
+
+    def width(self, strip: Value) -> Index:
+        return products.used_width(self.rows_in(strip))
 
     def rows_in(self, strip: Value, span: Span | None = None) -> Value:
         """Returns the number of true rows in a strip, or in one of its vectors."""
@@ -141,7 +145,7 @@ class Block:
         strips = self.strip_scratch(name, whole_vectors(depth), dtype=dtype)
         rows = self.task.scratch(f"rows of {name}", lanes(), padded(depth), dtype=dtype)
         for strip in loop(0, self.strips):
-            for column in loop(0, strip_width(), lanes()):
+            for column in loop(0, self.width(strip), lanes()):
                 for i in loop(0, lanes()):
                     row = strip * strip_width() + column + i
                     self.sequence[name].at(*self.locate(row + lanes())).prefetch(size, 3)
@@ -165,8 +169,29 @@ class Block:
 
     def chunks(self) -> Iterator[tuple[Value, Value]]:
         """Loops over the first key and the end of each chunk. All blocks cut at the same keys."""
-        for edge in loop(self.start - self.start % chunk_size(), self.end, chunk_size()):
-            yield maximum(edge, self.start), minimum(edge + chunk_size(), self.end)
+        for edge in loop(self.start - self.start % CHUNK, self.end, CHUNK):
+            self._next_key.value = end = minimum(edge + CHUNK, self.end)
+            self._last_key.value = minimum(end + CHUNK, self.end)
+            yield maximum(edge, self.start), end
+
+    def prefetch(self) -> None:
+        """Starts to load a row of the next chunk, or else of the results.
+
+        Few loads can be under way at once, so they are spread over the tiles of a product.
+        """
+        sequence, key = self.sequence, self._next_key.value
+        for keys_remain in branch(key < self._last_key.value):
+            if keys_remain:
+                for name in ("key", "value", "d_key", "d_value"):
+                    if name in sequence:
+                        sequence.prefetch(name, key, self.head)
+                self._next_key.value = key + 1
+            elif name := next((n for n in ("d_query", "out") if n in sequence), ""):
+                with when((key == self.end) & (self._next_row.value < self.count)):
+                    for i in range(2):
+                        row = sequence[name].at(*self.locate(self._next_row.value + i))
+                        row.prefetch(sequence.size(name))
+                    self._next_row.value += 2
 
     def steps(self, start: Value, end: Value, copy: Callable[[], None]) -> Iterator[Step]:
         """Loops over the strips that see a key of a chunk. `copy` runs before the first of them."""
@@ -262,7 +287,13 @@ class Block:
         sequence, options = self.sequence, self.sequence.options
         depth = products.depth(sequence.size("query"), options.paired)
         products.with_keys(
-            keys.part(step.offset), step.count, depth, queries.at(step.strip), result
+            keys.part(step.offset),
+            step.count,
+            depth,
+            queries.at(step.strip),
+            self.width(step.strip),
+            result,
+            self.prefetch,
         )
         adjusts = options.paired or options.soft_cap is not None or options.score_mod is not None
         for partial in branch(step.partial):

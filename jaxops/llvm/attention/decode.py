@@ -1,7 +1,7 @@
 """The forward pass for few queries, which memory bounds. Keys and values are read in place.
 
 A task is one query, with all its heads, on one part of its keys. It takes a run of keys through all
-heads, which is memory's order. The task of a query's last part joins the parts.
+heads, which is memory's order. Further tasks, one for each query, then join the parts.
 """
 
 import dataclasses
@@ -15,15 +15,16 @@ from jaxops.core.cpu import Cpu
 from jaxops.llvm.attention import logits, plan, products
 from jaxops.llvm.attention.logits import HIDDEN, Pairs
 from jaxops.llvm.attention.products import whole_vectors
-from jaxops.llvm.attention.sequence import Options, Row, Sequence, sequence_of
+from jaxops.llvm.attention.sequence import Options, Place, Row, Sequence, sequence_of
 from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, branch, loop, spans, tiles, vectors, when
-from jaxops.llvm.codegen.elementary import exp
+from jaxops.llvm.codegen.elementary import softmax_exp
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tasks import FINISHED, Task
 from jaxops.llvm.codegen.tile import tile, totals
 from jaxops.llvm.codegen.values import (
+    Index,
     Value,
     across,
     any_lane,
@@ -37,6 +38,7 @@ from jaxops.llvm.codegen.values import (
     minimum,
     splat,
     total,
+    where,
 )
 
 RUN = 32
@@ -63,7 +65,7 @@ def run(
         cpu,
         operands,
         {**results, "parts": parts},
-        tasks=sequences * few * count,
+        tasks=sequences * few * (count + 1),
         nanoseconds=4 * plan.nanoseconds(cpu, sequences * few * heads, keys, features),
     )
     return {name: found[name] for name in results}
@@ -71,13 +73,27 @@ def run(
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    """`count` keys from `first`, of one key head, for the query at `time`."""
+    """`count` keys from `first`, of one key head, for the query at `time`.
+
+    Attributes:
+        places: `[axes of a place, keys]`, for this run and the next.
+    """
 
     sequence: Sequence
     time: Value
     head: Value
     first: Value
     count: Value
+    places: Buffer
+
+    def prefetch(self, name: str, i: Value, start: Index, length: int) -> None:
+        """Starts to load the features that the next head, or the next run, has for row i."""
+        wraps = self.head + 1 == self.sequence.key_heads
+        place, head = (
+            _place(self.places, i + where(wraps, index(RUN), 0)),
+            where(wraps, 0, self.head + 1),
+        )
+        self.sequence[name].at(*place, head).part(start).prefetch(length)
 
 
 def kernel(options: Options, task: Task) -> None:
@@ -87,20 +103,22 @@ def kernel(options: Options, task: Task) -> None:
     """
     parts = task.buffers["parts"].specialized(2)
     _, few, count = parts.shape[:3]
-    number, part, time = task.number // few // count, task.number // few % count, task.number % few
+    attending = parts.shape[0] * few * count
+    joins = task.number >= attending
+    part, time = task.number // few % count, task.number % few
+    number = where(joins, (task.number - attending) // few, task.number // few // count)
     sequence = sequence_of(task.buffers, options, number)
     with when((time < sequence.queries) & (index(sequence.queries) <= few)):
-        start, end = map(index, sequence.key_range(time))
-        length = ((end - start + count - 1) // count + (RUN - 1)) // RUN * RUN
-        start += part * length
-        _attend(
-            task, sequence, time, start, minimum(start + length, end), parts.at(number, time, part)
-        )
-        with when(part == count - 1):
-            task.wait(
-                FINISHED, lambda other: (other // few // count == number) & (other % few == time)
-            )
-            _join(sequence, time, parts.at(number, time))
+        for joining in branch(joins):
+            if joining:
+                task.wait(FINISHED, lambda other: other // few // count == number)
+                _join(sequence, time, parts.at(number, time))
+                continue
+            start, end = map(index, sequence.key_range(time))
+            length = ((end - start + count - 1) // count + (RUN - 1)) // RUN * RUN
+            start += part * length
+            end = minimum(start + length, end)
+            _attend(task, sequence, time, start, end, parts.at(number, time, part))
 
 
 def _attend(
@@ -124,35 +142,58 @@ def _attend(
         task.scratch("products", group, RUN, lanes()),
         task.scratch("factors", group),
     )
-    stored = task.scratch("stored", RUN, dtype="int32")
+    places = task.scratch("places", 1 + ("page_table" in sequence), 2 * RUN, dtype="int32")
+    stored, scales = task.scratch("stored", RUN, dtype="int32"), task.scratch("scales", 2, RUN)
     for first in loop(start, end, RUN):
-        count = minimum(end - first, RUN)
-        if "page_table" in sequence:
-            for i in loop(0, RUN):
-                stored[i] = sequence.is_stored(first + i)
+        _write_places(sequence, first, places, stored)
+        stored_scales = [
+            ((i, span), by_head)
+            for i, name in enumerate(("key", "value"))
+            for span in spans(0, RUN)
+            if (by_head := sequence.scales(name, _place(places, span)))
+        ]
         for head in loop(0, sequence.key_heads):
-            run, own = _Run(sequence, time, head, first, count), head * group
+            run = _Run(sequence, time, head, first, minimum(end - first, RUN), places)
             with when(_write_terms(run, stored, terms)):
+                own, hides = head * group, Var(splat(constant(False, bool)))
                 _multiply_keys(run, queries.part(own), lane_sums)
-                hides = Var(constant(False, bool))
+                for place, by_head in stored_scales:
+                    scales[place] = by_head.broadcast_at(head).item()
                 for g in loop(0, group):
-                    scores = _logits(run, own + g, lane_sums.at(g), terms.at(g))
+                    scores = _logits(run, own + g, lane_sums.at(g), scales.at(0), terms.at(g))
                     largest = functools.reduce(maximum, scores, splat(tops[own + g]))
                     shift = logits.finite_top(top := across(maximum, largest))
-                    factors[g] = factor = exp(tops[own + g] - shift, nonpositive=True)
+                    factors[g] = (factor := softmax_exp(splat(tops[own + g] - shift)))[0]
                     lane_total = lane_totals[own + g, whole] * factor
                     for span, x in zip(spans(0, RUN), scores, strict=True):
-                        lane_total += (p := exp(x - shift, nonpositive=True))
-                        weights[g, span] = logits.dropped(sequence, _pairs(run, own + g, span), p)
-                        hides.value |= any_lane((x == HIDDEN) & _is_inside(run, span))
+                        lane_total += (p := softmax_exp(x - shift))
+                        p = logits.dropped(sequence, _pairs(run, own + g, span), p)
+                        if "value_scale" in sequence:
+                            p = where(x == HIDDEN, 0, p * scales[1, span])
+                        weights[g, span] = p
+                        hides.value |= (x == HIDDEN) & _is_inside(run, span)
                     tops[own + g], lane_totals[own + g, whole] = top, lane_total
-                _add_values(run, weights, factors, sums.part(own), hides.value)
+                _add_values(run, weights, factors, sums.part(own), any_lane(hides.value))
 
     for n in loop(0, heads):
         for span in vectors(value_size, unroll=8):
             result[n, span] = sums[n, span]
         result[n, value_size + _TOP] = tops[n]
         result[n, value_size + _TOTAL] = total(lane_totals[n, whole])
+
+
+def _place(places: Buffer, i: Value | Span) -> Place:
+    return tuple(places[axis, i] for axis in range(places.traced_shape[0]))
+
+
+def _write_places(sequence: Sequence, first: Value, places: Buffer, stored: Buffer) -> None:
+    for start in loop(0, 2 * RUN, lanes()):
+        keys, span = (first + start).astype("int32") + iota(), Span(start, lanes())
+        for axis, x in enumerate(sequence.place(keys)):
+            places[axis, span] = x
+        if "page_table" in sequence:
+            with when(start < RUN):
+                stored[span] = sequence.is_stored(keys)
 
 
 def _pairs(run: _Run, head: Value, span: Span) -> Pairs:
@@ -194,9 +235,11 @@ def _multiply_keys(run: _Run, queries: Buffer, result: Buffer) -> None:
     sequence, (height, width) = run.sequence, _tile_shape(run.sequence.group)
     width = min(width, 4)
     for first in loop(0, run.count, width):
-        keys = [sequence.cached("key", run.first + first + i, run.head) for i in range(width)]
+        keys = [
+            sequence.stored("key", _place(run.places, first + i), run.head) for i in range(width)
+        ]
         for i in range(width):
-            sequence.prefetch("key", run.first + first + i + RUN, run.head)
+            run.prefetch("key", first + i, 0, sequence.size("key"))
         for head, count in tiles(sequence.group, height):
             sums = tile(
                 count,
@@ -210,11 +253,13 @@ def _multiply_keys(run: _Run, queries: Buffer, result: Buffer) -> None:
                     result[head + g, first + i, Span(0, lanes())] = x
 
 
-def _logits(run: _Run, head: Value, lane_sums: Buffer, terms: Buffer) -> list[Value]:
+def _logits(
+    run: _Run, head: Value, lane_sums: Buffer, scales: Buffer, terms: Buffer
+) -> list[Value]:
     for start in loop(0, RUN, lanes()):
         span = Span(start, lanes())
         x = totals([lane_sums[start + i, Span(0, lanes())] for i in range(lanes())])
-        x = logits.capped(run.sequence, x)
+        x = logits.capped(run.sequence, x * scales[span] if "key_scale" in run.sequence else x)
         terms[span] = logits.scored(run.sequence, _pairs(run, head, span), x, terms[span])
     return [terms[span] for span in spans(0, RUN)]
 
@@ -229,8 +274,8 @@ def _add_values(run: _Run, weights: Buffer, factors: Buffer, sums: Buffer, hides
 
                 def keys() -> Iterator[tuple[Value, Row]]:
                     for i in loop(0, run.count):
-                        sequence.prefetch("value", run.first + i + RUN, run.head, start, length)
-                        yield i, sequence.cached("value", run.first + i, run.head)
+                        run.prefetch("value", i, start, length)
+                        yield i, sequence.stored("value", _place(run.places, i), run.head)
 
                 results = tile(
                     count,

@@ -4,13 +4,13 @@ import functools
 import math
 
 from jaxops.llvm.attention import logits, products
-from jaxops.llvm.attention.block import Block, Step, Watch
+from jaxops.llvm.attention.block import CHUNK, Block, Step, Watch
 from jaxops.llvm.attention.logits import HIDDEN, Pairs
 from jaxops.llvm.attention.products import strip_spans, whole_vectors
 from jaxops.llvm.attention.sequence import Options, Sequence, sequence_of
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, branch, loop, unrolled, vectors, when, while_
-from jaxops.llvm.codegen.elementary import exp
+from jaxops.llvm.codegen.elementary import softmax_exp
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.tile import pair
 from jaxops.llvm.codegen.values import Value, index, lanes, maximum, minimum, splat
@@ -68,7 +68,7 @@ def _attend(task: Task, sequence: Sequence, head: Value, first: Value) -> None:
                 sums[strip, h, span] = 0
 
     keys, watch = block.chunk_scratch("keys", size, paired), Watch()
-    shape = block.chunk_scratch("", 0).traced_shape[0], products.padded(value_size)
+    shape = CHUNK, products.padded(value_size)
     values = task.scratch("values", *shape, dtype="uint32" if paired else "float32")
     scores = block.pair_scratch("logits")
     weights = block.pair_scratch("weights", "uint32") if paired else scores
@@ -91,7 +91,14 @@ def _attend(task: Task, sequence: Sequence, head: Value, first: Value) -> None:
             offset, count = (x // 2 if paired else x for x in (step.offset, step.count))
             own, careful = sums.at(step.strip), watch.found
             products.add_over_keys(
-                values.part(offset), count, value_size, weights, own, careful, factors
+                values.part(offset),
+                count,
+                value_size,
+                weights,
+                own,
+                block.width(step.strip),
+                careful,
+                factors,
             )
     _store(block, sums, tops, totals)
 
@@ -127,7 +134,7 @@ def _softmax(
         shift, total = logits.finite_top(top), Var(splat(0.0))
 
         def weight(i: Value) -> Value:
-            p = exp(scores[i, span] - shift, nonpositive=True)
+            p = softmax_exp(scores[i, span] - shift)
             total.value += p
             return logits.dropped(block.sequence, Pairs(head, time, step.first + i), p)
 
@@ -137,7 +144,7 @@ def _softmax(
         else:
             for i in unrolled(step.count, 2):
                 weights[i, span] = weight(i)
-        factors[span] = factor = exp(tops[span] - shift, nonpositive=True)
+        factors[span] = factor = softmax_exp(tops[span] - shift)
         tops[span], totals[span] = top, totals[span] * factor + total.value
 
 

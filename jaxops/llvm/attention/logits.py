@@ -7,7 +7,7 @@ from jaxops.llvm.attention import functions
 from jaxops.llvm.attention.sequence import Sequence
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span
-from jaxops.llvm.codegen.elementary import exp, log, tanh
+from jaxops.llvm.codegen.elementary import log, softmax_exp, tanh
 from jaxops.llvm.codegen.values import Index, Value, constant, maximum, minimum, where
 from jaxops.numerics import dropout
 
@@ -96,7 +96,7 @@ def finite_top(top: Value) -> Value:
 
 def share(x: Value, top: Value) -> Value:
     """Returns exp(x - top) for x <= top, also if both are infinite."""
-    return where(x == top, 1, exp(minimum(0, x - top), nonpositive=True))
+    return where(x == top, 1, softmax_exp(minimum(0, x - top)))
 
 
 def sink(sequence: Sequence, head: Value) -> Value:

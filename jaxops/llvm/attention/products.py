@@ -1,13 +1,13 @@
 """The matmuls of a strip of queries, which lie along the lanes, and the copies that feed them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxops.llvm.attention.sequence import Row
 from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, branch, loop, spans, tiles, unrolled, vectors
 from jaxops.llvm.codegen.tile import pair, tile, tile_shape, transpose_square
-from jaxops.llvm.codegen.values import Index, Value, fma, lanes
+from jaxops.llvm.codegen.values import Index, Value, fma, index, lanes, where
 
 
 def tile_rows() -> int:
@@ -61,27 +61,42 @@ def from_lanes(strip: Buffer, column: Index, size: Index, rows: Buffer) -> None:
         transpose_square(strip.part(start), column, rows, start)
 
 
-def with_keys(keys: Buffer, count: Value, size: int, strip: Buffer, result: Buffer) -> None:
-    """Sets `result[i, q]` to the sum of `keys[i, h] * strip[h, q]`. It runs on to a whole tile."""
-    columns = strip_spans()
+def used_width(rows: Value) -> Index:
+    """Returns how much of a strip is computed, if it has so many true rows."""
+    width = strip_width()
+    return where(rows <= width // 2, index(width // 2), width) if width > 2 * lanes() else width
+
+
+def _widths(width: Index) -> Iterator[tuple[list[Span], int]]:
+    """Branches on a `used_width`. Yields the vectors, and how often to unroll."""
+    for whole in branch(width == strip_width()):
+        yield (strip_spans(), 2) if whole else (spans(0, strip_width() // 2), 1)
+
+
+def with_keys(
+    keys: Buffer,
+    count: Value,
+    size: int,
+    strip: Buffer,
+    width: Index,
+    result: Buffer,
+    before_tile: Callable[[], None],
+) -> None:
+    """Sets `result[i, q]` to the sum of `keys[i, h] * strip[h, q]`, in whole tiles."""
     for first in loop(0, count, tile_rows()):
+        before_tile()
         own = keys.part(first)
-        sums = tile(
-            tile_rows(),
-            len(columns),
-            unrolled(size, 2),
-            lambda r, h: own[r, h],
-            lambda h, c: strip[h, columns[c]],
-        )
-        for r, row in enumerate(sums):
-            for span, x in zip(columns, row, strict=True):
-                result[first + r, span] = x
-
-
-def _variants(careful: Value) -> Iterator[tuple[bool, int]]:
-    """A careful product leaves out weights of zero, so that a hidden NaN stays out. It is rare."""
-    for skips in branch(careful):
-        yield skips, 2 if skips else tile_rows()
+        for columns, factor in _widths(width):
+            sums = tile(
+                tile_rows(),
+                len(columns),
+                unrolled(size, factor),
+                lambda r, h: own[r, h],
+                lambda h, c: strip[h, columns[c]],
+            )
+            for r, row in enumerate(sums):
+                for span, x in zip(columns, row, strict=True):
+                    result[first + r, span] = x
 
 
 def add_over_keys(
@@ -90,25 +105,29 @@ def add_over_keys(
     size: int,
     weights: Buffer,
     strip: Buffer,
+    width: Index,
     careful: Value,
     factors: Buffer | None = None,
 ) -> None:
-    """Adds the sum of `values[i, h] * weights[i, q]` to `strip[h, q]`, times `factors[q]`."""
-    columns = strip_spans()
-    for skips, height in _variants(careful):
-        for first, rows in tiles(size, height):
-            sums = tile(
-                rows,
-                len(columns),
-                loop(0, count),
-                lambda r, i: values[i, first + r],
-                lambda i, c: weights[i, columns[c]],
-                skip_zeros="right" if skips else None,
-            )
-            for c, span in enumerate(columns):
-                factor = 1.0 if factors is None else factors[span]
-                for r, row in enumerate(sums):
-                    strip[first + r, span] = fma(strip[first + r, span], factor, row[c])
+    """Adds the sum of `values[i, h] * weights[i, q]` to `strip[h, q]`, times `factors[q]`.
+
+    A `careful` product leaves out weights of zero, so that a hidden NaN stays out. It is rare.
+    """
+    for skips in branch(careful):
+        for columns, factor in [(strip_spans(), 1)] if skips else _widths(width):
+            for first, rows in tiles(size, 1 if skips else tile_rows()):
+                sums = tile(
+                    rows,
+                    len(columns),
+                    unrolled(count, factor),
+                    lambda r, i: values[i, first + r],
+                    lambda i, c: weights[i, columns[c]],
+                    skip_zeros="right" if skips else None,
+                )
+                for c, span in enumerate(columns):
+                    kept = 1.0 if factors is None else factors[span]
+                    for r, row in enumerate(sums):
+                        strip[first + r, span] = fma(strip[first + r, span], kept, row[c])
 
 
 def add_over_queries(
@@ -121,7 +140,8 @@ def add_over_queries(
     careful: Value,
 ) -> None:
     """Adds the sum of `weights[i, q] * rows[q, h]` to `result[i, h]`, in whole tiles."""
-    for skips, height in _variants(careful):
+    for skips in branch(careful):
+        height = 1 if skips else tile_rows()
         for start, length in tiles(whole_vectors(size), strip_width()):
             columns = spans(start, length)
             for first in loop(0, count, height):
@@ -129,7 +149,7 @@ def add_over_queries(
                 sums = tile(
                     height,
                     len(columns),
-                    loop(0, queries),
+                    unrolled(queries, 1 if skips else 2),
                     lambda r, q: own[r, q],
                     lambda q, c: rows[q, columns[c]],
                     skip_zeros="left" if skips else None,

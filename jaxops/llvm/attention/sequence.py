@@ -6,11 +6,13 @@ from typing import NamedTuple, TypeAlias
 
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span
-from jaxops.llvm.codegen.values import Index, Value, clip, constant, index
+from jaxops.llvm.codegen.values import Index, Value, clip, constant, index, minimum
 from jaxops.numerics.mods import Mod
 
 # Loads a part of one row, in float32.
 Row: TypeAlias = Callable[[Span], Value]
+# The indices of a key before its head: its position, or its page and its row there.
+Place: TypeAlias = tuple[Value, ...]
 
 _VECTORS = ("query", "key", "value", "out", "d_out", "d_query", "d_key", "d_value")
 _BY_TIME_AND_HEAD = (*_VECTORS, "key_scale", "value_scale", "lse", "d_lse", "d_scale")
@@ -57,11 +59,9 @@ class Sequence:
 
     @property
     def keys(self) -> Index:
-        return self["key"].shape[0] if "page_table" not in self else self._room
-
-    @property
-    def _room(self) -> Index:
-        return self["page_table"].shape[0] * self["key"].shape[1]
+        if "page_table" in self:
+            return self["page_table"].shape[0] * self["key"].shape[1]
+        return self["key"].shape[0]
 
     @property
     def key_heads(self) -> int:
@@ -91,30 +91,40 @@ class Sequence:
         return self._page(key).astype("uint64") < index(self["key"].shape[0]).astype("uint64")
 
     def _page(self, key: Value) -> Value:
-        return index(self["page_table"].broadcast_at(key // self["key"].shape[1]).item())
+        return index(self["page_table"].broadcast_at(self._split(key)[0]).item())
 
-    def _place(self, key: Value) -> tuple[Value, ...]:
+    def _split(self, key: Value) -> tuple[Value, Value]:
+        key, size = key.astype("uint32"), self["key"].shape[1]  # Without a sign, it divides faster.
+        return index(key // size), index(key % size)
+
+    def place(self, key: Value) -> Place:
+        """Returns where a key lies. Any position from 0 on gives a place that can be read."""
+        last = self["key"].shape[0] - 1
         if "page_table" not in self:
-            return (key,)
-        pages, size = self["key"].shape[:2]
-        key = index(key).astype("uint64")  # Without a sign, division by 2**n is one shift.
-        return clip(self._page(key), 0, pages - 1), index(key % size)
+            return (minimum(key, last),)
+        return clip(self._page(key), 0, last), self._split(key)[1]
+
+    def scales(self, name: str, place: Place) -> Buffer | None:
+        """Returns the scales of a "key" or a "value" by head, of which there may be one."""
+        scales = self.buffers.get(f"{name}_scale")
+        return None if scales is None else scales.broadcast_at(*place)
+
+    def stored(self, name: str, place: Place, head: Index) -> Row:
+        """Returns a "key" or a "value" without its scale."""
+        row = self[name].at(*place, head)
+        return lambda span: row[span].astype("float32")
 
     def cached(self, name: str, key: Value, head: Index) -> Row:
-        """Returns a true "key" or "value". Any position from 0 on can be read."""
-        place = self._place(key)
-        row = self[name].broadcast_at(*place).at(head)
-        if f"{name}_scale" not in self:
-            return row.__getitem__
-        scale = self[f"{name}_scale"].broadcast_at(*place, head).item()
-        return lambda span: row[span].astype("float32") * scale
+        """Returns a true "key" or "value"."""
+        place = self.place(key)
+        row, scales = self.stored(name, place, head), self.scales(name, place)
+        if scales is None:
+            return row
+        scale = scales.broadcast_at(head).item()
+        return lambda span: row(span) * scale
 
-    def prefetch(
-        self, name: str, key: Value, head: Index, start: Index = 0, length: int = 0
-    ) -> None:
-        """Starts to load a row, or `length` of its features."""
-        row = self[name].broadcast_at(*self._place(key)).at(head)
-        row.part(start).prefetch(length or self.size(name))
+    def prefetch(self, name: str, key: Value, head: Index) -> None:
+        self[name].at(*self.place(key), head).prefetch(self.size(name))
 
 
 def sequence_of(buffers: Mapping[str, Buffer], options: Options, number: Value) -> Sequence:

@@ -108,6 +108,9 @@ def vectors(size: Index, unroll: int = 1) -> Iterator[Span]:
 
 def unrolled(count: Index, factor: int) -> Iterator[Value]:
     """Counts from 0, with `factor` copies of the body in each round of the loop."""
+    if factor == 1:
+        yield from loop(0, count)
+        return
     whole = count - count % factor
     for start in loop(0, whole, factor):
         for i in range(factor):

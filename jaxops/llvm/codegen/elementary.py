@@ -7,6 +7,7 @@ tests/llvm/test_elementary.py checks.
 import math
 from collections.abc import Sequence
 
+from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.values import Value, clip, fma, intrinsic, maximum, where
 
 # The first part has so few digits that its product with an exponent is exact.
@@ -17,6 +18,8 @@ _ROUNDER = 1.5 * 2**23
 # Fits of expm1(r) / r for |r| <= log(2) / 2, from the highest power down to the first.
 _EXPM1_SHORT = (0.008290314, 0.041897932, 0.166676362, 0.499991495, 0.999999707)
 _EXPM1_LONG = (1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0)
+# A fit of 2**f for 0 <= f < 1.
+_EXP2 = (0.00186713103, 0.00901702829, 0.0557999146, 0.24016445, 0.693151312, 1.0)
 # The series of 2 atanh(s) / s - 2 in s**2.
 _ATANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3)
 
@@ -36,10 +39,30 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     return r, (shifted.view("int32") << 23).view("float32")
 
 
-def exp(x: Value, nonpositive: bool = False) -> Value:
-    """Is within 3e-7, and 0 below -87. Saying that x is at most 0 saves an instruction."""
-    r, half_scale = _reduced(maximum(-87.5, x) if nonpositive else clip(x, -87.5, 89.5))
+def exp(x: Value) -> Value:
+    """Is within 3e-7, and 0 below -87."""
+    return _exp_in_range(clip(x, -87.5, 89.5))
+
+
+def _exp_in_range(x: Value) -> Value:
+    r, half_scale = _reduced(x)
     return _polynomial(r, [2 * c for c in (*_EXPM1_SHORT, 1)]) * half_scale
+
+
+def softmax_exp(x: Value) -> Value:
+    """Is the fastest exp for x <= 0. It is within 3e-7 + 1e-7 |x|, 1 at 0, and 0 below -88."""
+    if x.length != 16 or not ir.current().cpu.has("avx512dq"):
+        return _exp_in_range(maximum(-87.5, x))
+    power = x * (1 / math.log(2))
+    # One instruction takes the fraction above the floor, and one multiplies by 2**floor.
+    fraction = _avx512("reduce", power, ("i32", "9"))
+    return _avx512("scalef", _polynomial(fraction, _EXP2), (power.type, power.name))
+
+
+def _avx512(name: str, x: Value, second: tuple[str, str]) -> Value:
+    unmasked = (x.type, "poison"), ("i16", "-1"), ("i32", "4")
+    name = f"llvm.x86.avx512.mask.{name}.ps.512"
+    return x.like(ir.call(name, x.type, (x.type, x.name), second, *unmasked))
 
 
 def expm1(x: Value) -> Value:
@@ -57,7 +80,7 @@ def tanh(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """Is within 4e-7, and 0 below -87."""
-    small = exp(-abs(x), nonpositive=True)
+    small = exp(-abs(x))
     return where(x < 0, small, 1) / (1 + small)
 
 

@@ -16,7 +16,7 @@ Step = TypeVar("Step")
 def tile_shape(cpu: Cpu) -> tuple[int, int]:
     """Returns the rows, and the columns in vectors, that leave registers for a step's operands."""
     if cpu.registers == 32:
-        return (8, 2) if cpu.lanes == 16 else (4, 4)
+        return (6, 4) if cpu.lanes == 16 else (4, 4)
     return (6, 2) if cpu.lanes >= 8 else (4, 2)  # Without FMA, products need registers too.
 
 
