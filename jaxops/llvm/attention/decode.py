@@ -1,7 +1,7 @@
 """The forward pass for few queries, which memory bounds. Keys and values are read in place.
 
-A task is one query, with all its heads, on one part of its keys. It takes a run of keys through all
-heads, which is memory's order. Further tasks, one for each query, then join the parts.
+A task is one part of a sequence's keys. It takes a run of them through all heads, which is memory's
+order. Further tasks, one for each sequence, then join the parts.
 """
 
 import dataclasses
@@ -56,16 +56,17 @@ def run(
 ) -> dict[str, Array]:
     """Returns "out" and "lse". `shape` counts the sequences, their most queries, and the heads."""
     (sequences, few, heads), value = shape, operands["value"]
-    count, value_size = plan.key_parts(sequences * few, keys), value.shape[-1]
+    count, value_size = plan.key_parts(sequences, keys), value.shape[-1]
     parts = ShapeDtypeStruct((sequences, few, count, heads, value_size + 2), "float32")
     features = operands["key"].shape[-1] + value_size
+    most_queries = plan.few_queries(cpu, heads // value.shape[-3 if options.heads_first else -2])
     found = launch(
         "decode",
-        functools.partial(kernel, options._replace(paired=False)),
+        functools.partial(kernel, most_queries, options._replace(paired=False)),
         cpu,
         operands,
         {**results, "parts": parts},
-        tasks=sequences * few * (count + 1),
+        tasks=sequences * (count + 1),
         nanoseconds=4 * plan.nanoseconds(cpu, sequences * few * heads, keys, features),
     )
     return {name: found[name] for name in results}
@@ -96,47 +97,84 @@ class _Run:
         self.sequence[name].at(*place, head).part(start).prefetch(length)
 
 
-def kernel(options: Options, task: Task) -> None:
-    """Takes "parts" as `[sequences, few, parts, heads, value size + 2]`.
+def kernel(most_queries: int, options: Options, task: Task) -> None:
+    """Takes "parts" as `[sequences, queries, parts, heads, value size + 2]`.
 
-    It leaves out a sequence that has more than `few` queries.
+    It leaves out a sequence that has more queries than that.
     """
     parts = task.buffers["parts"].specialized(2)
-    _, few, count = parts.shape[:3]
-    attending = parts.shape[0] * few * count
-    joins = task.number >= attending
-    part, time = task.number // few % count, task.number % few
-    number = where(joins, (task.number - attending) // few, task.number // few // count)
+    sequences, few, count = parts.shape[:3]
+    joins, part = task.number >= sequences * count, task.number % count
+    number = where(joins, task.number - sequences * count, task.number // count)
     sequence = sequence_of(task.buffers, options, number)
-    with when((time < sequence.queries) & (index(sequence.queries) <= few)):
+    with when(index(sequence.queries) <= few):
         for joining in branch(joins):
             if joining:
-                task.wait(FINISHED, lambda other: other // few // count == number)
-                _join(sequence, time, parts.at(number, time))
-                continue
-            start, end = map(index, sequence.key_range(time))
-            length = ((end - start + count - 1) // count + (RUN - 1)) // RUN * RUN
-            start += part * length
-            end = minimum(start + length, end)
-            _attend(task, sequence, time, start, end, parts.at(number, time, part))
+                task.wait(FINISHED, lambda other: other // count == number)
+                for time in loop(0, sequence.queries):
+                    _join(sequence, time, parts.at(number, time))
+            else:
+                state = _State(task, sequence, most_queries)
+                _attend(task, state, *_part_of_keys(sequence, part, count))
+                state.store(parts.at(number).transpose(1, 0).at(part))
 
 
-def _attend(
-    task: Task, sequence: Sequence, time: Value, start: Value, end: Value, result: Buffer
-) -> None:
-    size, value_size, group = sequence.size("query"), sequence.size("value"), sequence.group
-    heads, scale = sequence.key_heads * group, sequence.scale()
-    queries = task.scratch("queries", heads, whole_vectors(size))
-    sums = task.scratch("sums", heads, whole_vectors(value_size))
-    tops, lane_totals = task.scratch("tops", heads), task.scratch("totals", heads, lanes())
-    whole = Span(0, lanes())
-    for n in loop(0, heads):
-        products.copy_row(
-            lambda span: sequence["query"][time, n, span] * scale, size, queries.at(n)
+def _part_of_keys(sequence: Sequence, part: Value, count: Index) -> tuple[Value, Value]:
+    """Cuts the keys that any query sees into `count` parts, at whole runs."""
+    first, last = Var(index(sequence.keys)), Var(index(0))
+    for time in loop(0, sequence.queries):
+        start, end = sequence.key_range(time)
+        with when(start < end):
+            first.value, last.value = minimum(first.value, start), maximum(last.value, end)
+    length = ((maximum(last.value - first.value, 0) + count - 1) // count + (RUN - 1)) // RUN * RUN
+    start = first.value + part * length
+    return start, minimum(start + length, last.value)
+
+
+class _State:
+    """The scaled queries and their running softmax, each `[queries, heads, ...]`."""
+
+    def __init__(self, task: Task, sequence: Sequence, most_queries: int) -> None:
+        size, value_size, scale = sequence.size("query"), sequence.size("value"), sequence.scale()
+        shape = most_queries, sequence.key_heads * sequence.group
+        self.sequence = sequence
+        self.queries = task.scratch("queries", *shape, whole_vectors(size))
+        self.sums = task.scratch("sums", *shape, whole_vectors(value_size))
+        self.tops, self.totals = (
+            task.scratch("tops", *shape),
+            task.scratch("totals", *shape, lanes()),
         )
-        products.copy_row(lambda _: splat(0.0), value_size, sums.at(n))
-        tops[n], lane_totals[n, whole] = HIDDEN, 0
+        for row in self._rows():
+            query = sequence["query"].at(*row)
+            products.copy_row(lambda span: query[span] * scale, size, self.queries.at(*row))
+            products.copy_row(lambda _: splat(0.0), value_size, self.sums.at(*row))
+            self.tops[row], self.totals[*row, Span(0, lanes())] = HIDDEN, 0
 
+    def _rows(self) -> Iterator[tuple[Value, Value]]:
+        for time in loop(0, self.sequence.queries):
+            for head in loop(0, self.tops.shape[1]):
+                yield time, head
+
+    def weigh(self, row: tuple[Value, Value], scores: list[Value]) -> tuple[list[Value], Value]:
+        """Returns a run's weights, and the factor that brings earlier sums to the new maximum."""
+        before, totals = self.tops[row], self.totals.at(*row)
+        self.tops[row] = top = across(maximum, functools.reduce(maximum, scores, splat(before)))
+        shift = logits.finite_top(top)
+        factor, *weights = (softmax_exp(x - shift) for x in (splat(before), *scores))
+        totals[Span(0, lanes())] = sum(weights, totals[Span(0, lanes())] * factor)
+        return weights, factor[0]
+
+    def store(self, result: Buffer) -> None:
+        size = self.sequence.size("value")
+        for row in self._rows():
+            for span in vectors(size, unroll=8):
+                result[*row, span] = self.sums[*row, span]
+            result[*row, size + _TOP] = self.tops[row]
+            result[*row, size + _TOTAL] = total(self.totals[*row, Span(0, lanes())])
+
+
+def _attend(task: Task, state: _State, start: Value, end: Value) -> None:
+    sequence, group = state.sequence, state.sequence.group
     terms, weights = (task.scratch(name, group, RUN) for name in ("terms", "weights"))
     lane_sums, factors = (
         task.scratch("products", group, RUN, lanes()),
@@ -144,42 +182,40 @@ def _attend(
     )
     places = task.scratch("places", 1 + ("page_table" in sequence), 2 * RUN, dtype="int32")
     stored, scales = task.scratch("stored", RUN, dtype="int32"), task.scratch("scales", 2, RUN)
+    for run in _runs(sequence, start, end, places, stored, scales):
+        with when(_write_terms(run, stored, terms)):
+            first_head, hides = run.head * group, Var(splat(constant(False, bool)))
+            _multiply_keys(run, state.queries.at(run.time).part(first_head), lane_sums)
+            for g in loop(0, group):
+                head = first_head + g
+                scores = _logits(run, head, lane_sums.at(g), scales.at(0), terms.at(g))
+                own, factors[g] = state.weigh((run.time, head), scores)
+                for span, x, p in zip(spans(0, RUN), scores, own, strict=True):
+                    p = logits.dropped(sequence, _pairs(run, head, span), p)
+                    scaled = "value_scale" in sequence
+                    weights[g, span] = where(x == HIDDEN, 0, p * scales[1, span]) if scaled else p
+                    hides.value |= (x == HIDDEN) & _is_inside(run, span)
+            sums = state.sums.at(run.time).part(first_head)
+            _add_values(run, weights, factors, sums, any_lane(hides.value))
+
+
+def _runs(
+    sequence: Sequence, start: Value, end: Value, places: Buffer, stored: Buffer, scales: Buffer
+) -> Iterator[_Run]:
+    """Loops over the runs, and writes each one's places and scales, and which keys are stored."""
     for first in loop(start, end, RUN):
         _write_places(sequence, first, places, stored)
-        stored_scales = [
+        all_scales = [
             ((i, span), by_head)
             for i, name in enumerate(("key", "value"))
             for span in spans(0, RUN)
             if (by_head := sequence.scales(name, _place(places, span)))
         ]
         for head in loop(0, sequence.key_heads):
-            run = _Run(sequence, time, head, first, minimum(end - first, RUN), places)
-            with when(_write_terms(run, stored, terms)):
-                own, hides = head * group, Var(splat(constant(False, bool)))
-                _multiply_keys(run, queries.part(own), lane_sums)
-                for place, by_head in stored_scales:
-                    scales[place] = by_head.broadcast_at(head).item()
-                for g in loop(0, group):
-                    scores = _logits(run, own + g, lane_sums.at(g), scales.at(0), terms.at(g))
-                    largest = functools.reduce(maximum, scores, splat(tops[own + g]))
-                    shift = logits.finite_top(top := across(maximum, largest))
-                    factors[g] = (factor := softmax_exp(splat(tops[own + g] - shift)))[0]
-                    lane_total = lane_totals[own + g, whole] * factor
-                    for span, x in zip(spans(0, RUN), scores, strict=True):
-                        lane_total += (p := softmax_exp(x - shift))
-                        p = logits.dropped(sequence, _pairs(run, own + g, span), p)
-                        if "value_scale" in sequence:
-                            p = where(x == HIDDEN, 0, p * scales[1, span])
-                        weights[g, span] = p
-                        hides.value |= (x == HIDDEN) & _is_inside(run, span)
-                    tops[own + g], lane_totals[own + g, whole] = top, lane_total
-                _add_values(run, weights, factors, sums.part(own), any_lane(hides.value))
-
-    for n in loop(0, heads):
-        for span in vectors(value_size, unroll=8):
-            result[n, span] = sums[n, span]
-        result[n, value_size + _TOP] = tops[n]
-        result[n, value_size + _TOTAL] = total(lane_totals[n, whole])
+            for place, by_head in all_scales:
+                scales[place] = by_head.broadcast_at(head).item()
+            for time in loop(0, sequence.queries):
+                yield _Run(sequence, time, head, first, minimum(end - first, RUN), places)
 
 
 def _place(places: Buffer, i: Value | Span) -> Place:
@@ -207,18 +243,18 @@ def _is_inside(run: _Run, span: Span) -> Value:
 def _write_terms(run: _Run, stored: Buffer, terms: Buffer) -> Value:
     """Tells whether any pair is visible."""
     sequence, seen = run.sequence, Var(splat(constant(False, bool)))
+    first_key, end = sequence.key_range(run.time)
     for g in loop(0, sequence.group):
         head = run.head * sequence.group + g
         for start in loop(0, RUN, lanes()):
             span = Span(start, lanes())
-            visible = _is_inside(run, span)
+            pairs = _pairs(run, head, span)
+            visible = _is_inside(run, span) & (first_key <= pairs.key) & (pairs.key < end)
             if "page_table" in sequence:
                 visible &= stored[span] != 0
             keys = Span(run.first + minimum(start, run.count), clip(run.count - start, 0, lanes()))
             given = logits.given_term(sequence, head, run.time, keys)
-            terms[g, span] = term = logits.full_term(
-                sequence, _pairs(run, head, span), visible, given
-            )
+            terms[g, span] = term = logits.full_term(sequence, pairs, visible, given)
             seen.value |= term != HIDDEN
     return any_lane(seen.value)
 

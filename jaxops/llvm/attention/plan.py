@@ -57,9 +57,9 @@ def block_rows(cpu: Cpu, rows: int, heads: int, features: int) -> int:
     return -(-rows // (blocks * width)) * width
 
 
-def key_parts(queries: int, keys: int) -> int:
-    """Returns the number of parts that `decode` cuts each query's keys into."""
-    return max(min(-(-host.cores() * _TASKS_PER_CORE // queries), keys // _FEWEST_KEYS), 1)
+def key_parts(sequences: int, keys: int) -> int:
+    """Returns the number of parts that `decode` cuts each sequence's keys into."""
+    return max(min(-(-host.cores() * _TASKS_PER_CORE // sequences), keys // _FEWEST_KEYS), 1)
 
 
 def nanoseconds(cpu: Cpu, rows: int, keys: int, features: int) -> float:

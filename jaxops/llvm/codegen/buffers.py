@@ -61,6 +61,7 @@ class Buffer:
             decides from one of them becomes part of the kernel.
         start: the elements from `address` to the first one.
         valid: in checked mode, whether the indices that made this view were in range.
+        read_only: whether no task writes to it, so that a load may leave a loop.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Buffer:
     traced_shape: tuple[int, ...]
     start: Index = 0
     valid: Value | None = None
+    read_only: bool = False
 
     def at(self, *indices: Index) -> "Buffer":
         """Indexes the leading axes."""
@@ -78,7 +80,7 @@ class Buffer:
         for i, size, stride in zip(indices, self.shape[:n], self.strides[:n], strict=True):
             start, valid = _plus(start, _times(i, stride)), _within(valid, i, 1, size)
         rest = self.shape[n:], self.strides[n:], self.traced_shape[n:]
-        return Buffer(self.name, self.address, self.dtype, *rest, start, valid)
+        return Buffer(self.name, self.address, self.dtype, *rest, start, valid, self.read_only)
 
     def broadcast_at(self, *indices: Index) -> "Buffer":
         """Indexes the leading axes, of which any may have size 1 at run time."""
@@ -142,7 +144,7 @@ class Buffer:
         if isinstance(address, Value):
             return _gather(address, stored)
         if count is None:
-            return _load(address, stored, 0)
+            return _load(address, stored, 0, self.read_only)
         if isinstance(count, int):
             bits = _load(address, stored, count)
             padding = [count] * (lanes() - count)
@@ -231,8 +233,9 @@ def _checked(view: Buffer, start: Value, count: Index | None) -> tuple[Any, Inde
     return (Value(address, "int64", start.length) if start.length else address), count
 
 
-def _load(address: str, dtype: np.dtype[Any], length: int) -> Value:
-    return Value(ir.emit(f"load {type_of(dtype, length)}, ptr {address}, align 1"), dtype, length)
+def _load(address: str, dtype: np.dtype[Any], length: int, invariant: bool = False) -> Value:
+    load = f"load {type_of(dtype, length)}, ptr {address}, align 1"
+    return Value(ir.emit(load + ", !invariant.load !{}" * invariant), dtype, length)
 
 
 def _gather(addresses: Value, dtype: np.dtype[Any]) -> Value:

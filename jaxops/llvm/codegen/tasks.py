@@ -117,7 +117,8 @@ def _buffer(frame: str, side: str, position: int, name: str, like: Any) -> Buffe
         Value(ir.emit(f"load i64, ptr {_word(dims, i)}"), "int64") for i in range(len(like.shape))
     )
     address = ffi.read(struct, "Buffer", "data")
-    return Buffer(name, address, np.dtype(like.dtype), shape, row_major(shape), tuple(like.shape))
+    layout = shape, row_major(shape), tuple(like.shape)
+    return Buffer(name, address, np.dtype(like.dtype), *layout, read_only=side == "args")
 
 
 def _sizes(frame: str, signature: Signature) -> dict[str, Value]:
