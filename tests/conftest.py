@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops.core import cpu
 
 # Tiles grow with the cores, and the tests' sizes and bounds are for those of two.
@@ -27,6 +28,20 @@ if importlib.util.find_spec("hypothesis"):  # The tests on a GPU need jax and py
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("jaxops")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("backends"):
+        metafunc.fixturenames[:] = dict.fromkeys([*metafunc.fixturenames, "implementation"])
+        metafunc.parametrize("implementation", marker.args)
+
+
+@pytest.fixture(autouse=True)
+def _prefer_the_marked_backend(request):
+    """Under a mark of tests/backends.py, calls that name no back end take `implementation`."""
+    marked = request.node.get_closest_marker("backends")
+    with jaxops.use_implementation(marked and request.node.callspec.params["implementation"]):
+        yield
 
 
 @pytest.fixture

@@ -193,11 +193,12 @@ def _backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -
 
 def _gradient_results(call: Call, blocks: int) -> dict[str, Any]:
     operands, wanted = call.operands, call.wanted
-    results: dict[str, Any] = {
-        f"d_{name}": jnp.zeros(operands[name].shape, jnp.float32)
-        for name in ("key", "value", "bias")
-        if wanted & {name, f"{name}_scale"}
-    }
+    results: dict[str, Any] = {}
+    for name in ("key", "value", "bias"):
+        if wanted & {name, f"{name}_scale"}:
+            shape, scale = operands[name].shape, operands.get(f"{name}_scale")
+            true = shape if scale is None else jnp.broadcast_shapes(shape, (*scale.shape, 1))
+            results[f"d_{name}"] = jnp.zeros(true, jnp.float32)
     if "query" in wanted:
         results["d_query"] = ShapeDtypeStruct(call.query.shape, call.query.dtype)
     if "traced_scale" in wanted:

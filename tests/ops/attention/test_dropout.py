@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.attention.canonical import _ATTENTION
+from tests.backends import on_each
 from tests.ops.attention import oracle
 from tests.ops.attention.cases import make_case
 from tests.support import check_transformation
@@ -25,9 +27,10 @@ def read_mask(key, implementation=None):
     return np.where(np.asarray(out) != 0, 1 / (1 - RATE), 0)
 
 
-def test_one_key_gives_one_mask():
+@on_each(_ATTENTION, reference=False)
+def test_one_key_gives_one_mask(implementation):
     mask = read_mask(jax.random.key(0), "reference")
-    np.testing.assert_array_equal(read_mask(jax.random.key(0), "xla"), mask)
+    np.testing.assert_array_equal(read_mask(jax.random.key(0), implementation), mask)
     np.testing.assert_array_equal(read_mask(jax.random.PRNGKey(0)), mask)
     assert (read_mask(jax.random.key(1)) != mask).mean() > RATE
 
@@ -43,7 +46,7 @@ def test_entries_are_independent():
 
 @pytest.mark.parametrize(
     ("transformation", "implementation"),
-    [("jit", "xla"), ("grad", "xla"), ("jvp", "xla"), ("grad", "reference")],
+    [("jit", "xla"), ("grad", "xla"), ("jvp", "xla"), ("grad", "llvm"), ("grad", "reference")],
 )
 def test_against_the_oracle(transformation, implementation):
     key = jax.random.key(3)
@@ -53,10 +56,13 @@ def test_against_the_oracle(transformation, implementation):
     check_transformation(transformation, case.ours(implementation), expected, *case.arrays.values())
 
 
-def test_gradient_of_long_rows():
-    case = make_case((), 40, 1100, 2, 1, 4, np.float32)
+@on_each(_ATTENTION, reference=False)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_long_rows(queries, implementation):
+    case = make_case((), queries, 1100, 2, 1, 4, np.float32)
     case.options |= {"dropout_rate": RATE, "dropout_key": jax.random.key(4)}
-    check_transformation("grad", case.ours("xla"), case.ours("reference"), *case.arrays.values())
+    functions = case.ours(implementation), case.ours("reference")
+    check_transformation("jit" if queries == 1 else "grad", *functions, *case.arrays.values())
 
 
 def test_vmap_over_keys():

@@ -11,12 +11,14 @@ import pytest
 import jaxops
 from jaxops.numerics import mods
 from jaxops.ops.attention import functions, score_forms
+from jaxops.ops.attention.canonical import _ATTENTION
 from jaxops.xla.attention import online
+from tests.backends import on, on_each
 from tests.ops.attention import flex
 from tests.ops.attention.flex import CASES, PADDED, check, draw
 from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
+each, tiled = on_each(_ATTENTION), on_each(_ATTENTION, reference=False)
 ZEROS, TOY = np.zeros((3, 1, 1), "f"), np.float32([10, 20, 60]).reshape(3, 1, 1)
 
 
@@ -24,9 +26,10 @@ def causal(b, h, q, k):
     return q >= k
 
 
+@tiled
 @pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients(name, rng):
-    check(CASES[name], draw(rng, 300, 333))
+def test_results_and_gradients(name, implementation, rng):
+    check(CASES[name], draw(rng, 300, 333), implementation=implementation)
 
 
 @pytest.mark.slow
@@ -38,18 +41,19 @@ def test_the_other_forms(form, name, monkeypatch, rng):
     case, queries = CASES[name], {"reference": 140, "accelerator": 301, "decoding": 1}[form]
     if form == "decoding":
         case = dataclasses.replace(case, options=case.options | {"query_offset": [530, 77]})
-    implementation = "reference" if form == "reference" else None
+    implementation = "reference" if form == "reference" else "xla"
     check(case, draw(rng, queries, 600), implementation=implementation)
 
 
 @pytest.mark.slow
+@tiled
 def test_long_rows_with_a_learnt_table_of_bfloat16(rng):
     """A sum in the table's own type would stall."""
     *arrays, table = draw(rng, 200, 1300, dtype="bfloat16")
     check(CASES["relative"], (*arrays, table.astype(jnp.bfloat16)))
 
 
-@both
+@each
 @pytest.mark.parametrize("name", PADDED)
 def test_what_the_functions_hide_is_padding(name, implementation, rng):
     arrays = draw(rng, 40, 270)
@@ -63,7 +67,7 @@ def test_transformations(case, name, rng):
     check_transformation(name, CASES[case].ours, CASES[case].expected, *arrays)
 
 
-@both
+@each
 def test_nan_on_hidden_pairs_reaches_no_gradient(implementation):
     def total(a):
         score_mod = lambda score, b, h, t, s: score + a * jnp.log(t - s + 1)  # noqa: E731
@@ -73,7 +77,7 @@ def test_nan_on_hidden_pairs_reaches_no_gradient(implementation):
     np.testing.assert_allclose(jax.value_and_grad(total)(0.0), [55, -11.367], rtol=1e-4)
 
 
-@both
+@each
 @pytest.mark.parametrize("factor", [None, 2.0])
 def test_a_score_of_minus_infinity_hides_its_key(factor, implementation):
     def total(w):
@@ -87,7 +91,7 @@ def test_a_score_of_minus_infinity_hides_its_key(factor, implementation):
     assert_close(jax.value_and_grad(total)(jnp.array([1.0, 1, 0])), (30, np.array([-5, 5, 0])))
 
 
-@both
+@each
 def test_the_score_has_its_cap_and_bias_and_may_hide_itself(implementation):
     def positive(score, *_):
         return jnp.where(score > 0, jnp.log(score), -jnp.inf)
@@ -149,6 +153,7 @@ def test_a_block_mask_has_the_blocks_of_its_matrix(function, size):
         assert blocks[b, h, i, j] == int(block.any()) + int(block.all())
 
 
+@tiled
 @pytest.mark.parametrize(
     ("batch", "size", "options"),
     [
@@ -179,6 +184,7 @@ def test_a_block_mask_passes_through_jit(batch, size, options, rng):
     assert_close(actual, expected * matrix.any(-1)[:, 0, :, None, None])  # Some queries see no key.
 
 
+@on("xla")
 def test_hidden_blocks_are_skipped(monkeypatch):
     pairs, load = [], online.load_chunk
 
@@ -193,6 +199,7 @@ def test_hidden_blocks_are_skipped(monkeypatch):
     assert 0 < sum(pairs) <= 4096 * 768
 
 
+@tiled
 def test_the_gradient_of_a_relative_table_is_linear_in_memory():
     def total(x, table):
         score_mod, mask_mod = functools.partial(flex.relative, table), causal

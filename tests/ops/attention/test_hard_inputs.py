@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.attention.canonical import _ATTENTION
+from tests.backends import on_each
 from tests.ops.attention import oracle
 from tests.ops.attention.cases import make_case
 from tests.support import assert_close
@@ -18,9 +20,12 @@ VALUES = np.array([10, 20, 60], np.float32).reshape(3, 1, 1)
 NAN_LAST = np.array([1, 1, np.nan], np.float32).reshape(3, 1, 1)
 
 
-@pytest.fixture(params=["xla", "reference"])
-def attention(request):
-    return functools.partial(jaxops.dot_product_attention, implementation=request.param)
+pytestmark = on_each(_ATTENTION)
+
+
+@pytest.fixture
+def attention(implementation):
+    return functools.partial(jaxops.dot_product_attention, implementation=implementation)
 
 
 def gradients(attention, *arrays, **options):

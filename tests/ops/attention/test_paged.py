@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.attention.paged import _OP
+from tests.backends import on_each
 from tests.ops.attention import oracle
 from tests.ops.attention.paging import PER_VECTOR, Case
 from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
+each, tiled = on_each(_OP), on_each(_OP, reference=False)
 MIB = 2**20
 CASES = {
     "decode": Case((1300, 0, 17, 256, 257), heads=(8, 2), sizes=(64, 64)),
@@ -39,7 +41,7 @@ def check(case, implementation, rng):
     assert_close(actual, expected, case.dtype)
 
 
-@both
+@each
 @pytest.mark.parametrize("name", CASES)
 def test_results(name, implementation, rng):
     check(CASES[name], implementation, rng)
@@ -64,7 +66,7 @@ def toy(table, lengths, queries=1, **options):
     return jaxops.paged_attention(query, values * 0, values, table, lengths, **options).ravel()
 
 
-@both
+@each
 @pytest.mark.parametrize(
     ("table", "length", "expected"),
     [
@@ -80,13 +82,13 @@ def test_traced_faults_hide_keys(table, length, expected, implementation):
     assert_close(run(np.array([table]), np.array([length])), np.float32(expected))
 
 
-@both
+@each
 def test_a_traced_length_beyond_the_table_moves_no_query(implementation):
     options = {"queries": 3, "local_window_size": (0, 0), "implementation": implementation}
     assert jax.jit(lambda n: toy([[2]], n, **options))(np.array([3])).tolist() == [10, 20, 0]
 
 
-@both
+@each
 @pytest.mark.parametrize(
     ("starts", "expected"),
     [([0, 1, 4], [15, 10, 15]), ([-5, 2, 1], [10, 15, 0]), ([1, 1, 2], [0, 30, 0])],
@@ -178,6 +180,7 @@ def test_nan_where_no_query_looks_reaches_no_gradient(rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "float8_e4m3fn"])
 @pytest.mark.parametrize("packed", [False, True])
+@tiled
 def test_a_step_neither_copies_nor_widens_its_pools(dtype, packed):
     shaped = jax.ShapeDtypeStruct
 
@@ -198,6 +201,7 @@ def test_a_step_neither_copies_nor_widens_its_pools(dtype, packed):
     assert compiled.memory_analysis().temp_size_in_bytes < 32 * MIB
 
 
+@tiled
 def test_temporaries_do_not_grow_with_the_table():
     def used(width):
         pool = jax.ShapeDtypeStruct((64, 16, 2, 32), jnp.float32)

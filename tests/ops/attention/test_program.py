@@ -10,11 +10,14 @@ import pytest
 
 import jaxops
 from jaxops.core import cpu
+from jaxops.ops.attention.canonical import _ATTENTION
 from jaxops.xla.attention import online, widths
 from jaxops.xla.attention.tile import Tile
+from tests.backends import on, on_each
 from tests.support import assert_close
 
 MIB = 2**20
+pytestmark, tiled = on("xla"), on_each(_ATTENTION, reference=False)
 causal = functools.partial(jaxops.dot_product_attention, is_causal=True)
 
 
@@ -31,10 +34,12 @@ def gradient(*arrays):
     return jax.grad(lambda *a: jnp.square(causal(*a)).sum(), (0, 1, 2))(*arrays)
 
 
+@tiled
 def test_long_forward_pass_needs_tens_of_mib():
     assert temporaries(compile_at(causal, 16384)) < 50 * MIB
 
 
+@tiled
 def test_long_gradient_is_linear_in_memory_and_constant_in_size():
     short, long = (compile_at(gradient, length) for length in (16384, 163840))
     assert temporaries(short) < 160 * MIB
@@ -52,6 +57,7 @@ def test_forward_mode_is_linear_in_memory(function):
     assert long <= 4 * short
 
 
+@tiled
 def test_a_broadcast_bias_is_never_expanded():
     def with_bias(q, k, v):
         return jax.grad(lambda bias: causal(q, k, v, bias).sum())(k[0, :, 0, 0])
@@ -104,6 +110,7 @@ def test_the_gradient_of_short_rows_needs_no_forward_pass(length, products):
     assert text.count(" dot(") == products + (length > 1024)
 
 
+@tiled
 def test_decoding_reads_the_cache_in_place():
     q = jax.ShapeDtypeStruct((1, 1, 16, 128), jnp.float32)
     cache = jax.ShapeDtypeStruct((1, 256, 16, 128), jnp.float32)

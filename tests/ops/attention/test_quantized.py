@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.attention.canonical import _ATTENTION
+from tests.backends import on_each
 from tests.ops.attention import oracle
 from tests.support import assert_close, check_transformation, temporaries
 
@@ -57,6 +59,8 @@ def test_other_types_are_refused(dtype):
     [
         ("int8", 1, False, "xla"),
         ("int8", 150, True, "xla"),
+        ("int8", 1, True, "llvm"),
+        ("float8_e4m3fn", 150, False, "llvm"),
         ("int8", 150, True, "reference"),
         ("float8_e4m3fn", 1, True, "xla"),
         ("float8_e4m3fn", 40, False, "xla"),
@@ -82,6 +86,7 @@ def test_attention_on_a_quantized_cache(dtype, queries, heads_first, implementat
     assert_close(out.swapaxes(1, 2) if heads_first else out, expected)
 
 
+@on_each(_ATTENTION, reference=False)
 @pytest.mark.parametrize(
     ("name", "keys"),
     [("grad", 30), ("grad", 1100), ("jvp", 30), ("vmap_last", 30), ("hessian", 30)],
@@ -104,6 +109,7 @@ def test_scales_under_transformations(name, keys, rng):
     check_transformation(name, ours, expected, *(rng.normal(size=x).astype("f") for x in shapes))
 
 
+@on_each(_ATTENTION, reference=False)
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
 def test_a_long_cache_is_not_widened_as_a_whole(dtype):
     cache = jax.ShapeDtypeStruct((4, 32768, 8, 64), dtype)

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.attention.canonical import _ATTENTION
+from tests.backends import on_each
 from tests.ops.attention import oracle
 from tests.ops.attention.cases import make_case
 from tests.support import TRANSFORMATIONS, assert_close, check_transformation
 
 
-def busy_case(t=5, s=7):
+def busy_case(t=5, s=7, dtype=np.float64):
     """Uses every differentiable argument, and has a query that sees nothing."""
     options = {
         "is_causal": True,
@@ -20,15 +22,15 @@ def busy_case(t=5, s=7):
         "key_start": np.array([[0], [1]]),
     }
     options |= {"bias": (2, t, s), "sinks": True, "logits_soft_cap": 3.0, "return_residual": True}
-    return make_case((2,), t, s, 2, 1, 4, np.float64, **options)
+    return make_case((2,), t, s, 2, 1, 4, dtype, **options)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("implementation", ["xla", "reference"])
+@on_each(_ATTENTION)
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_transformation(transformation, implementation):
-    case = busy_case()
+    case = busy_case(dtype=np.float32 if implementation == "llvm" else np.float64)
     check_transformation(
         transformation, case.ours(implementation), case.oracle, *case.arrays.values()
     )
@@ -50,6 +52,7 @@ def test_over_the_query_alone(transform):
     assert_close(*(jax.jit(transform(f))(query, *rest) for f in (case.ours(None), case.oracle)))
 
 
+@on_each(_ATTENTION, reference=False)
 def test_vmap_over_lengths_and_offsets():
     q, k, v = make_case((), 40, 300, 2, 2, 4, np.float32).arrays.values()
     lengths, offsets = np.array([300, 0, 170]), np.array([260, 3, 150])
@@ -65,6 +68,7 @@ def test_vmap_over_lengths_and_offsets():
     assert_close(actual, np.stack(expected))
 
 
+@on_each(_ATTENTION, reference=False)
 def test_gradient_of_a_traced_scale_ignores_padding():
     q, k, v = make_case((), 4, 4, 1, 1, 3, np.float32).arrays.values()
 
@@ -100,6 +104,7 @@ class TestVariants(chex.TestCase):
         assert_close(self.variant(case.ours(None))(*arrays), expected)
 
 
+@on_each(_ATTENTION, reference=False)
 def test_without_jit_and_under_strict_promotion():
     case = busy_case()
     arrays = [x.astype(np.float32) for x in case.arrays.values()]

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
+from jaxops.ops.attention.canonical import _ATTENTION
 from jaxops.xla import tuning
 from jaxops.xla.attention import plan, runs, widths
 from jaxops.xla.attention.problem import Problem
+from tests.backends import on_each
 from tests.ops.attention.cases import check_case, make_case, named_cases
 
 # Both exceed the CPU's tiles, and neither is a multiple of them.
@@ -20,11 +22,13 @@ LARGE = named_cases(1031, 1047, 8, np.float32)
 # The backward pass takes these rows whole.
 SHORT = named_cases(131, 277, 8, np.float32)
 SMALL = named_cases(9, 14, 6, np.float32)
+tiled = on_each(_ATTENTION, reference=False)
 
 
+@tiled
 @pytest.mark.parametrize("name", LARGE)
-def test_xla(name):
-    check_case(LARGE[name](), "xla")
+def test_long_rows(name, implementation):
+    check_case(LARGE[name](), implementation)
 
 
 @pytest.mark.slow
@@ -34,12 +38,13 @@ def test_xla_on_short_rows(name):
 
 
 @pytest.mark.slow
+@tiled
 @pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "size"),
     [(1, 531, 2, 80), (1, 37, 4, 64), (2, 300, 4, 128), (1, 2391, 6, 64)],
 )
-def test_decoding_in_place(queries, keys, heads, size, heads_first):
+def test_decoding_in_place(queries, keys, heads, size, heads_first, implementation):
     options = {
         "is_causal": True,
         "query_offset": np.array([[keys - queries], [keys // 3]]),
@@ -50,7 +55,8 @@ def test_decoding_in_place(queries, keys, heads, size, heads_first):
         "value_size": 24,
         "heads_first": heads_first,
     }
-    check_case(make_case((2, 2), queries, keys, heads, 2, size, np.float32, **options), "xla")
+    case = make_case((2, 2), queries, keys, heads, 2, size, np.float32, **options)
+    check_case(case, implementation)
 
 
 @pytest.mark.slow
@@ -105,6 +111,7 @@ def test_loops_of_a_fixed_length_for_accelerators(options, short_rows, monkeypat
     check_case(make_case((2,), 650, 779, 2, 1, 8, np.float32, **options), "xla")
 
 
+@tiled
 @pytest.mark.usefixtures("accelerator_tiles")
 def test_a_small_float16_cotangent_reaches_the_values():
     x = jnp.zeros((1000, 1, 2), jnp.float16)
@@ -129,6 +136,7 @@ def test_bfloat16_with_and_without_hardware_for_it(native, monkeypatch):
     check_case(make_case((), 1030, 1030, 1, 1, 8, jnp.bfloat16), "xla")
 
 
+@tiled
 @pytest.mark.parametrize(
     "case",
     [
@@ -145,9 +153,9 @@ def test_bfloat16_with_and_without_hardware_for_it(native, monkeypatch):
         ),
     ],
 )
-def test_shapes(case):
+def test_shapes(case, implementation):
     *sizes, options = case
-    check_case(make_case(*sizes, np.float32, **options), None)
+    check_case(make_case(*sizes, np.float32, **options), implementation)
 
 
 @st.composite
@@ -192,7 +200,8 @@ def calls(draw):
 
 
 @pytest.mark.slow
+@tiled
 @settings(max_examples=20)
 @given(calls())
-def test_mixes_of_options(case):
-    check_case(case, "xla")
+def test_mixes_of_options(implementation, case):
+    check_case(case, implementation)
