@@ -48,7 +48,9 @@ def describe(triple: str, name: str, features: str) -> Cpu:
     """Returns a processor with the plan that suits it."""
     cpu = Cpu(triple, name, features, lanes=4, registers=16)
     if cpu.has("avx512bw"):
-        return cpu._replace(lanes=16, registers=32, bfloat16_dot=cpu.has("avx512bf16"))
+        # Its dot product has twice float32's rate on AMD's cores, and half of it on Intel's.
+        dot = cpu.has("avx512bf16") and name.startswith("znver")
+        return cpu._replace(lanes=16, registers=32, bfloat16_dot=dot)
     if cpu.has("avx2"):
         return cpu._replace(lanes=8)
     return cpu._replace(registers=32) if cpu.has("neon") else cpu

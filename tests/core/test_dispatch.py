@@ -45,9 +45,9 @@ def test_explain_lists_every_call_even_in_a_cached_jit():
     for _ in range(2):
         first, second, third = explanation = jaxops.explain(model, X)
         assert first == second
-        assert first[:2] == ("dot_product_attention", "xla")
+        assert first[:2] == ("dot_product_attention", "llvm")
         assert first.device is DeviceType.CPU_DEVICE
-        assert list(third.passed_over) == ["pallas", "xla"]
+        assert list(third.passed_over) == ["pallas", "llvm", "xla"]
         assert "pallas: the default device is cpu" in str(explanation)
 
 
@@ -58,7 +58,7 @@ def test_use_implementation_is_part_of_the_cache_key():
         assert "jaxops_call" not in str(model.trace(X).jaxpr)
         assert chosen(lambda x: jaxops.softmax(x, implementation="xla"), X) == ["xla"]
         with jaxops.use_implementation(None):
-            assert chosen(model, X) == ["xla"]
+            assert chosen(model, X) == ["llvm"]
 
 
 def test_a_first_choice_that_refuses_is_passed_over():
@@ -223,7 +223,8 @@ def test_a_refused_gradient_goes_to_xla_unless_pallas_was_named():
 
     forward, backward = jaxops.explain(gradient(None), X[0, 0])
     assert forward[:2] == ("toy", "pallas")
-    assert backward[:3] == ("toy_backward", "xla", {"pallas": "no gradient for w"})
+    assert backward[:2] == ("toy_backward", "xla")
+    assert backward.passed_over["pallas"] == "no gradient for w"
     with pytest.raises(ValueError, match="no gradient for w"):
         jaxops.explain(gradient("pallas"), X[0, 0])
 
@@ -250,9 +251,8 @@ def test_an_implementation_refuses_an_option_that_it_does_not_know():
 
     (choice,) = jaxops.explain(run, shift=1)
     assert choice.implementation == "reference"
-    assert choice.passed_over == dict.fromkeys(
-        ["pallas", "xla"], "it does not know the option 'shift'"
-    )
+    for name in ("pallas", "xla"):
+        assert choice.passed_over[name] == "it does not know the option 'shift'"
     np.testing.assert_array_equal(run(shift=1)[0], formula(X[0] + 1, X[0, 0])[0])
     for name in ("pallas", "xla"):
         with pytest.raises(ValueError, match="does not know the option 'shift'"):

@@ -24,6 +24,8 @@ _OPERANDS = (
 _TUPLES = ("indices", "mask_arrays", "bias_arrays", "score_arrays")
 # Each task sums the gradient of a closed-over array in scratch, with a copy for each lane.
 _LARGEST_TRAINED_ARRAY = 2**13
+# Below this many rows or keys, the products are the lesser part of the work.
+_FEWEST_FOR_AMX = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Call:
     def options(self) -> Options:
         arrays = self.query, self.key, self.value, self.key_scale, self.value_scale
         given = {name: getattr(self, name) for name in Options._fields if name != "paired"}
-        return Options(paired=plan.is_paired(self.cpu, *arrays), **given)
+        return Options(paired=self.cpu.bfloat16_dot and plan.is_bfloat16(*arrays), **given)
 
     def times_and_heads(self, x: Array) -> tuple[int, int]:
         return (x.shape[-2], x.shape[-3]) if self.heads_first else (x.shape[-3], x.shape[-2])
@@ -122,6 +124,9 @@ def _unsupported_reason(call: Call) -> str | None:
 
 
 def _slower_reason(call: Call) -> str | None:
+    narrow = plan.is_bfloat16(call.query, call.key, call.value, call.key_scale, call.value_scale)
+    if narrow and call.cpu.has("amx-bf16") and min(call.rows, call.keys) >= _FEWEST_FOR_AMX:
+        return "XLA multiplies bfloat16 with the processor's AMX tiles"
     return None
 
 

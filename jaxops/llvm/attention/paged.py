@@ -63,8 +63,8 @@ def _forward(call: Call) -> tuple[Array, Array]:
         heads // key_heads,
         call.query_starts is not None,
     )
-    paired = plan.is_paired(
-        cpu, query, call.key_pages, call.value_pages, call.key_scale, call.value_scale
+    paired = cpu.bfloat16_dot and plan.is_bfloat16(
+        query, call.key_pages, call.value_pages, call.key_scale, call.value_scale
     )
     options, few = Options(call.scale, call.soft_cap, paired), plan.few_queries(cpu, group)
     out = ShapeDtypeStruct((*query.shape[:-1], value_size), query.dtype)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,6 +28,8 @@ def unsupported_reason(operands: dict[str, Any], rows: int, keys: int) -> str | 
     for name, x in arrays.items():
         if not formats.is_supported(x.dtype):
             return f"{name} is {x.dtype}"
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return "a symbolic shape is for an exported program, which cannot hold its kernels"
         if 0 in x.shape:
             return "an axis is empty"
     if max(arrays["key"].shape[-1], arrays["value"].shape[-1]) > _LARGEST_HEAD:
@@ -34,9 +37,9 @@ def unsupported_reason(operands: dict[str, Any], rows: int, keys: int) -> str | 
     return "positions do not fit int32" if max(rows, keys) > _LONGEST else None
 
 
-def is_paired(cpu: Cpu, *arrays: Array | None) -> bool:
+def is_bfloat16(*arrays: Array | None) -> bool:
     """Takes the query, the key, the value, and their scales, which are float32 if present."""
-    return cpu.bfloat16_dot and all(x is None or x.dtype == jnp.bfloat16 for x in arrays)
+    return all(x is None or x.dtype == jnp.bfloat16 for x in arrays)
 
 
 def few_queries(cpu: Cpu, group: int) -> int:

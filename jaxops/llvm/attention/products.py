@@ -67,10 +67,15 @@ def used_width(rows: Value) -> Index:
     return where(rows <= width // 2, index(width // 2), width) if width > 2 * lanes() else width
 
 
-def _widths(width: Index) -> Iterator[tuple[list[Span], int]]:
-    """Branches on a `used_width`. Yields the vectors, and how often to unroll."""
+def _widths(width: Index) -> Iterator[list[Span]]:
+    """Branches on a `used_width`, and yields its vectors."""
     for whole in branch(width == strip_width()):
-        yield (strip_spans(), 2) if whole else (spans(0, strip_width() // 2), 1)
+        yield spans(0, strip_width() if whole else strip_width() // 2)
+
+
+def _steps(count: Index) -> Iterator[Value]:
+    """Unrolling gains 2% on a large tile, which is not worth the time to compile it."""
+    return unrolled(count, 1 if ir.current().cpu.registers == 32 else 2)
 
 
 def with_keys(
@@ -85,18 +90,18 @@ def with_keys(
     """Sets `result[i, q]` to the sum of `keys[i, h] * strip[h, q]`, in whole tiles."""
     for first in loop(0, count, tile_rows()):
         before_tile()
-        own = keys.part(first)
-        for columns, factor in _widths(width):
+        own, target = keys.part(first), result.part(first)
+        for columns in _widths(width):
             sums = tile(
                 tile_rows(),
                 len(columns),
-                unrolled(size, factor),
+                _steps(size),
                 lambda r, h: own[r, h],
                 lambda h, c: strip[h, columns[c]],
             )
             for r, row in enumerate(sums):
                 for span, x in zip(columns, row, strict=True):
-                    result[first + r, span] = x
+                    target[r, span] = x
 
 
 def add_over_keys(
@@ -114,20 +119,21 @@ def add_over_keys(
     A `careful` product leaves out weights of zero, so that a hidden NaN stays out. It is rare.
     """
     for skips in branch(careful):
-        for columns, factor in [(strip_spans(), 1)] if skips else _widths(width):
+        for columns in [strip_spans()] if skips else _widths(width):
             for first, rows in tiles(size, 1 if skips else tile_rows()):
+                own, target = values.from_column(first), strip.part(first)
                 sums = tile(
                     rows,
                     len(columns),
-                    unrolled(count, factor),
-                    lambda r, i: values[i, first + r],
+                    _steps(count),
+                    lambda r, i: own[i, r],
                     lambda i, c: weights[i, columns[c]],
                     skip_zeros="right" if skips else None,
                 )
                 for c, span in enumerate(columns):
                     kept = 1.0 if factors is None else factors[span]
                     for r, row in enumerate(sums):
-                        strip[first + r, span] = fma(strip[first + r, span], kept, row[c])
+                        target[r, span] = fma(target[r, span], kept, row[c])
 
 
 def add_over_queries(
@@ -143,17 +149,17 @@ def add_over_queries(
     for skips in branch(careful):
         height = 1 if skips else tile_rows()
         for start, length in tiles(whole_vectors(size), strip_width()):
-            columns = spans(start, length)
+            columns, own_rows = spans(0, length), rows.from_column(start)
             for first in loop(0, count, height):
-                own = weights.part(first)
+                own, target = weights.part(first), result.part(first).from_column(start)
                 sums = tile(
                     height,
                     len(columns),
-                    unrolled(queries, 1 if skips else 2),
+                    _steps(queries),
                     lambda r, q: own[r, q],
-                    lambda q, c: rows[q, columns[c]],
+                    lambda q, c: own_rows[q, columns[c]],
                     skip_zeros="left" if skips else None,
                 )
                 for r, row in enumerate(sums):
                     for span, x in zip(columns, row, strict=True):
-                        result[first + r, span] += x
+                        target[r, span] += x

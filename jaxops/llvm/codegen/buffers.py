@@ -80,7 +80,14 @@ class Buffer:
         for i, size, stride in zip(indices, self.shape[:n], self.strides[:n], strict=True):
             start, valid = _plus(start, _times(i, stride)), _within(valid, i, 1, size)
         rest = self.shape[n:], self.strides[n:], self.traced_shape[n:]
-        return Buffer(self.name, self.address, self.dtype, *rest, start, valid, self.read_only)
+        address, start = self._advanced(start)
+        return Buffer(self.name, address, self.dtype, *rest, start, valid, self.read_only)
+
+    def _advanced(self, start: Index) -> tuple[str, Index]:
+        """Moves a scalar into the address, so that later constant indices cost no arithmetic."""
+        if isinstance(start, Value) and not start.length:
+            return self._address_of(start), 0
+        return self.address, start
 
     def broadcast_at(self, *indices: Index) -> "Buffer":
         """Indexes the leading axes, of which any may have size 1 at run time."""
@@ -89,12 +96,18 @@ class Buffer:
     def part(self, first: Index, length: Index | None = None) -> "Buffer":
         """Slices the leading axis."""
         length = self.shape[0] - first if length is None else length
+        address, start = self._advanced(_plus(self.start, _times(first, self.strides[0])))
         return dataclasses.replace(
             self,
+            address=address,
             shape=(length, *self.shape[1:]),
-            start=_plus(self.start, _times(first, self.strides[0])),
+            start=start,
             valid=_within(self.valid, first, length, self.shape[0]),
         )
+
+    def from_column(self, first: Index) -> "Buffer":
+        """Slices the second axis."""
+        return self.transpose(1, 0).part(first).transpose(1, 0)
 
     def transpose(self, *axes: int) -> "Buffer":
         """Reorders the leading axes."""
@@ -169,7 +182,8 @@ class Buffer:
             ir.call("llvm.prefetch.p0", "void", ("ptr", line), *(("i32", str(n)) for n in kinds))
 
     def _address_of(self, start: Index) -> str:
-        start = index(start)
+        if (start := index(start)).name == "0":
+            return self.address
         element = type_of(formats.stored_type(self.dtype))
         return ir.offset(self.address, element, start.name, start.type)
 

@@ -93,6 +93,7 @@ def totals(rows: Sequence[Value]) -> Value:
 
 def transpose_square(source: Buffer, column: Index, target: Buffer, target_column: Index) -> None:
     """Copies a square of vectors from the first rows of one matrix to those of another."""
-    n = lanes()
-    for i, x in enumerate(transposed([source[i, Span(column, n)] for i in range(n)])):
-        target[i, Span(target_column, n)] = x
+    whole = Span(0, lanes())
+    source, target = source.from_column(column), target.from_column(target_column)
+    for i, x in enumerate(transposed([source[i, whole] for i in range(lanes())])):
+        target[i, whole] = x

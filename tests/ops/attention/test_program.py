@@ -96,8 +96,19 @@ def test_the_cpu_never_stores_the_logits(length, residual):
     program = compile_at(functools.partial(causal, return_residual=residual), length, heads=16)
     # XLA fuses a softmax between two products from this release on.
     fuses = jax.__version_info__ >= (0, 12)
-    stored = re.findall(r"f32\[16,(?:128|256),\d{3,}\]\S* fusion", program.as_text())
-    assert not (fuses and stored)
+    assert not (fuses and stores_logits(program))
+
+
+def stores_logits(program):
+    """Looks for a tile of 16 heads' logits among the results of fusions."""
+    return bool(re.search(r"f32\[16,(?:128|256),\d{3,}\]\S* fusion", program.as_text()))
+
+
+def test_stored_logits_would_be_found():
+    unfused = functools.partial(
+        jaxops.flex_attention, score_mod=lambda x, *_: x * x, is_causal=True
+    )
+    assert stores_logits(compile_at(unfused, 1024, heads=16))
 
 
 @pytest.mark.parametrize(("length", "products"), [(64, 5), (1100, 7)])
