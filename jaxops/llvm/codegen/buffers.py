@@ -202,7 +202,7 @@ class Buffer:
         start = index(view.start)
         if view.valid is not None:
             return _checked(view, start, count)
-        address = self._address_of(start)
+        address = view._address_of(start)
         return (Value(address, "int64", start.length) if start.length else address), count
 
     def item(self) -> Value:
