@@ -18,6 +18,9 @@ from jaxops.core.foreign import is_foreign, to_jax
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Four times the attention of a layer of width 16,384. One draw of more is a mistyped size.
+_MOST_WEIGHTS = 2**32
+
 
 def as_parameter(x: Any, name: str, form: str, shape: tuple[int | None, ...]) -> Array:
     """Reads a floating-point array of `shape`, spelled `form`, in which None is any size."""
@@ -43,12 +46,22 @@ def positive_size(size: Any, name: str) -> int:
     return size
 
 
-def uniform(key: Array, shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:
-    """Draws arrays uniformly from (-1, 1), all in one call, since each takes long to compile."""
+def uniform(
+    key: Array, shapes: Sequence[tuple[int, ...]], dtype: DTypeLike, **sizes: int | None
+) -> list[Array]:
+    """Draws arrays uniformly from (-1, 1), all in one call, since each takes long to compile.
+
+    `sizes` are the caller's arguments that set the shapes, for an error to name.
+    """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type such as jnp.float32, got {dtype}")
-    flat = jax.random.uniform(key, (sum(map(math.prod, shapes)),), dtype, -1, 1)
-    return cut(flat, shapes)
+    if (count := sum(map(math.prod, shapes))) > _MOST_WEIGHTS:
+        given = ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
+        raise ValueError(
+            f"{given} make {count:,} weights, and init draws at most {_MOST_WEIGHTS:,}; "
+            "check those sizes"
+        )
+    return cut(jax.random.uniform(key, (count,), dtype, -1, 1), shapes)
 
 
 def cut(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -101,7 +100,10 @@ class MultiHeadAttnWeights:
         given = {"key_dim": key_dim, "value_dim": value_dim, "out_dim": out_dim}
         k, v, out = (size if x is None else positive_size(x, name) for name, x in given.items())
         shapes = [(n, head, size), (n, head, k), (n, head, v), (n, out, head)]
-        drawn = zip(uniform(key, shapes, dtype), (size, k, v, out), strict=True)
+        arrays = uniform(
+            key, shapes, dtype, embed_dim=size, num_heads=n, head_dim=head_dim, **given
+        )
+        drawn = zip(arrays, (size, k, v, out), strict=True)
         matrices = [x * math.sqrt(6 / (outer + n * head)) for x, outer in drawn]
         biases = [jnp.zeros(shape, dtype) for shape in [(n, head)] * 3 + [(1, out)] if use_bias]
         return cls(n, *matrices, *biases)
@@ -113,6 +115,9 @@ class MultiHeadAttnWeights:
         Args:
             state_dict: the module's `state_dict()`, as tensors, which are copied, or as arrays.
             num_heads: the module's `num_heads`.
+
+        Raises:
+            ValueError: for a key that is missing, or that the module does not have.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
@@ -120,7 +125,7 @@ class MultiHeadAttnWeights:
                 "pass module.state_dict()"
             )
         n = positive_size(num_heads, "num_heads")
-        return cls(n, *_from_torch(dict(state_dict), n))
+        return cls(n, *_from_torch({k: x for k, x in state_dict.items() if x is not None}, n))
 
     def pack(self) -> Array:
         """Returns all the weights as one flat array, of the type that they promote to.
@@ -195,10 +200,9 @@ def _from_torch(state: dict[str, Any], n: int) -> list[Array | None]:
         )
 
     if unused := sorted(map(str, set(state) - {*needed, "in_proj_bias", "out_proj.bias"})):
-        warnings.warn(
-            f"state_dict's {', '.join(unused)} would not be loaded: nn.MultiheadAttention has no "
-            "such weight. Check the spelling; its biases are in_proj_bias and out_proj.bias",
-            stacklevel=4,
+        raise ValueError(
+            f"state_dict holds {', '.join(unused)}, which would not be loaded; correct the "
+            "spelling or remove the key. The biases are in_proj_bias and out_proj.bias"
         )
 
     def read(name: str, form: str, *shape: int | None) -> Any:

@@ -19,6 +19,8 @@ from jaxops.ops.recurrent.weights import GRU_ORDER, LSTM_ORDER, reordered
 Cell: TypeAlias = Literal["lstm", "gru"]
 _ORDERS = {"lstm": LSTM_ORDER, "gru": GRU_ORDER}
 _PROJECTION = "weight_hr"
+# Each layer is separate arrays and a separate loop to compile, however small it is.
+_MOST_LAYERS = 1024
 
 
 @serializable
@@ -55,17 +57,18 @@ class RNNWeights:
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
         """Draws weights as PyTorch does: uniformly within 1 / sqrt(hidden_size)."""
-        size, directions = (
-            positive_size(hidden_size, "hidden_size"),
-            1 + static_flag(bidirectional, "bidirectional"),
-        )
+        given = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
+        first, size, depth = (positive_size(x, name) for name, x in given.items())
+        if depth > _MOST_LAYERS:
+            raise ValueError(f"num_layers must be at most {_MOST_LAYERS}, got {depth}")
+        directions = 1 + static_flag(bidirectional, "bidirectional")
         gates, shapes = len(_order(cell)) * size, {}
-        for layer, direction in np.ndindex(positive_size(num_layers, "num_layers"), directions):
-            inputs = directions * size if layer else positive_size(input_size, "input_size")
+        for layer, direction in np.ndindex(depth, directions):
+            inputs = directions * size if layer else first
             own = {"weight_ih": (gates, inputs), "weight_hh": (gates, size)}
             for name, shape in (own | dict.fromkeys(["bias_ih", "bias_hh"], (gates,))).items():
                 shapes[name + _suffix(layer, direction)] = shape
-        arrays = (x * size**-0.5 for x in uniform(key, list(shapes.values()), dtype))
+        arrays = (x * size**-0.5 for x in uniform(key, list(shapes.values()), dtype, **given))
         return cls.from_torch(dict(zip(shapes, arrays, strict=True)))
 
     @classmethod
@@ -85,8 +88,8 @@ class RNNWeights:
         def take(name: str, form: str, *shape: int | None) -> Array:
             if name not in left:
                 raise ValueError(
-                    f"state_dict has no {name}; pass that of the nn.LSTM or nn.GRU itself, whose "
-                    "names have no prefix"
+                    f"state_dict has no {name}; check the spelling, and pass that of the nn.LSTM "
+                    "or nn.GRU itself, whose names have no prefix"
                 )
             return as_parameter(left.pop(name), name, form, shape)
 
@@ -119,12 +122,16 @@ class RNNWeights:
         layers = tuple(tuple(read(i, d) for d in range(directions)) for i in numbers)
         if left:
             raise ValueError(
-                f"state_dict holds {next(iter(left))}, which is no part of this nn.{cell.upper()}"
+                f"state_dict holds {', '.join(map(str, left))}, which this nn.{cell.upper()} would "
+                "not load; correct the spelling or remove the key. Names are like bias_ih_l0"
             )
         return cls(layers, cell)
 
     def to_torch(self) -> dict[str, np.ndarray[Any, Any]]:
-        """Returns that `state_dict` again, as NumPy arrays."""
+        """Returns that `state_dict` again, as NumPy arrays that `torch.from_numpy` takes.
+
+        NumPy has no bfloat16 or float8 of its own, so those come as float32, which is exact.
+        """
         return dict(self._parameters())
 
     def _parameters(self) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
@@ -133,6 +140,8 @@ class RNNWeights:
             for direction, own in enumerate(layer):
                 for name, x in own.items():
                     stored = np.asarray(x).T
+                    if not np.issubdtype(stored.dtype, np.floating):
+                        stored = stored.astype(np.float32)
                     if name != _PROJECTION:
                         stored = stored.reshape(len(back), -1)[back].reshape(stored.shape)
                     yield name + _suffix(i, direction), np.array(stored, order="C")

@@ -1,8 +1,10 @@
 """The weights of the recurrent layers, and their loaders."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeAlias, get_args
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +23,31 @@ from jaxops.ops.parameters import (
 )
 from jaxops.ops.recurrent.activations import activation_name
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Convention: TypeAlias = Literal["torch", "paddle", "paddle_origin"]
 _STATIC = {"static": True}
 # Where our gates lie among PyTorch's: input, forget, candidate, output; reset, update, candidate.
 LSTM_ORDER, GRU_ORDER = (2, 0, 1, 3), (1, 0, 2)
+
+
+def _explains_keys(loader: Callable[P, R]) -> Callable[P, R]:
+    """Adds the remedy to Python's error for a state dictionary that does not fit `loader`."""
+
+    @functools.wraps(loader)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        signature = inspect.signature(loader)
+        try:
+            signature.bind_partial(*args, **kwargs)  # Reports a wrong name before a missing one.
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"{loader.__qualname__}: {error}; pass one cell's weight_ih, weight_hh, bias_ih "
+                "and bias_hh, or load a whole module with RNNWeights.from_torch(state_dict)"
+            ) from None
+        return loader(*args, **kwargs)
+
+    return wrapper
 
 
 @serializable
@@ -86,6 +109,7 @@ class LSTMWeights:
         return checked_lstm(cls(*given))
 
     @classmethod
+    @_explains_keys
     @copies_foreign
     def from_torch(
         cls, weight_ih: Any, weight_hh: Any, bias_ih: Any = None, bias_hh: Any = None
@@ -173,6 +197,7 @@ class GRUWeights:
         return checked_gru(cls(*given))
 
     @classmethod
+    @_explains_keys
     @copies_foreign
     def from_torch(
         cls, weight_ih: Any, weight_hh: Any, bias_ih: Any = None, bias_hh: Any = None
@@ -284,6 +309,11 @@ def _draw(
     key: Array, input_size: int, hidden_size: int, blocks: int, dtype: DTypeLike
 ) -> list[Array]:
     """Draws PyTorch's four arrays."""
-    size = positive_size(hidden_size, "hidden_size")
-    trailing = [(positive_size(input_size, "input_size"),), (size,), (), ()]
-    return [x * size**-0.5 for x in uniform(key, [(blocks * size, *s) for s in trailing], dtype)]
+    inputs, size = (
+        positive_size(input_size, "input_size"),
+        positive_size(hidden_size, "hidden_size"),
+    )
+    shapes = [(blocks * size, *trailing) for trailing in [(inputs,), (size,), (), ()]]
+    return [
+        x * size**-0.5 for x in uniform(key, shapes, dtype, input_size=inputs, hidden_size=size)
+    ]

@@ -234,7 +234,7 @@ def test_a_live_torch_module():
 
 def test_a_weight_that_would_be_dropped_is_named():
     state = {"in_proj_weight": np.ones((12, 4)), "out_proj.weight": np.ones((4, 4))}
-    with pytest.warns(UserWarning, match=r"in_proj\.bias would not be loaded"):
+    with pytest.raises(ValueError, match=r"holds in_proj\.bias, .* correct the spelling"):
         MultiHeadAttnWeights.from_torch(state | {"in_proj.bias": np.ones(12)}, 2)
 
 
