@@ -208,9 +208,11 @@ def _gpt2(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weig
 def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Weights]]:
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
+    if kind in ("dynamic", "longrope"):  # Cached keys would have to turn again as the text grows.
+        raise ValueError(f"config.json has the rope_type {kind!r}, which these examples do not run")
     frequencies, attention_factor = jaxops.rope_frequencies(config)
-    if 2 * len(frequencies) != size:
-        raise ValueError("config.json sets partial_rotary_factor, which llama does not have")
 
     def layer(i: int) -> Weights:
         def products(name: str, part: str, *sources: str) -> Weights:

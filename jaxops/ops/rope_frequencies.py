@@ -6,6 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxops.ops.parameters import positive_size
+from jaxops.ops.rope_config import Settings, layer_settings, needed, positive
+from jaxops.ops.rope_models import FRACTION, TRAINED
+
 _Vector: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
 
 
@@ -14,24 +18,30 @@ class RopeFrequencies(NamedTuple):
 
     Attributes:
         frequencies: `[F]`, in radians a position. They are float64, which far positions need.
-        attention_factor: multiplies the rotated features. It is 1 except under YaRN.
+        attention_factor: multiplies the rotated features. It is 1 except under YaRN and LongRoPE.
     """
 
     frequencies: _Vector
     attention_factor: float = 1.0
 
 
-def rope_frequencies(config: Mapping[str, Any]) -> RopeFrequencies:
-    """Returns the rotary frequencies of a Hugging Face model, with its scaling.
+def rope_frequencies(
+    config: Mapping[str, Any], *, layer_type: str | None = None, length: int | None = None
+) -> RopeFrequencies:
+    """Returns the rotary frequencies of a Hugging Face model, as transformers computes them.
+
+    The scaling may be "default", "linear", "dynamic", "llama3", "yarn", "longrope" or
+    "proportional". Older keys such as `rotary_pct` are read, and so are the defaults that the
+    `model_type` implies. A model type that jaxops does not know must state its base.
 
     Args:
-        config: the contents of config.json, or a transformers configuration's `to_dict()`. The
-            head size is `head_dim`, or `hidden_size / num_attention_heads`. `rope_theta`,
-            `partial_rotary_factor`, and `rope_scaling` or `rope_parameters` are read. The scaling
-            may be "default", "linear", "llama3" or "yarn".
+        config: the contents of config.json, or a transformers configuration's `to_dict()`. Of a
+            multimodal model, the `text_config` is read.
+        layer_type: such as "full_attention" or "sliding_attention". Required where layers differ.
+        length: the number of positions in use. Required for "dynamic" and "longrope".
 
     Raises:
-        ValueError: for another kind of scaling, or a missing key, by name.
+        ValueError: naming the key or the model type that is missing, invalid or not supported.
 
     Example:
         >>> config = {"head_dim": 4, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
@@ -45,34 +55,52 @@ def rope_frequencies(config: Mapping[str, Any]) -> RopeFrequencies:
         raise TypeError(
             f"config must be a mapping, got {type(config).__name__}; pass config.to_dict()"
         )
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if layers := [name for name, entry in scaling.items() if isinstance(entry, Mapping)]:
+    length = None if length is None else positive_size(length, "length")
+    layers = layer_settings(config, layer_type)
+    settings = layers[0][1]
+    if any(other != settings for _, other in layers):
+        if layer_type is None and len(types := list(dict(layers))) > 1:
+            raise ValueError(f"config's layers differ; pass layer_type, one of {types}")
         raise ValueError(
-            f"config has rope_parameters for each of {layers}; pass it with those of one kind of "
-            f"layer, as in config | {{'rope_parameters': config['rope_parameters'][{layers[0]!r}]}}"
+            "config's per_layer_config or layer_rope_theta differs among layers of one type; "
+            "remove it, and put one layer's values in its place"
         )
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    if kind not in _SCALINGS:
+    if settings is None:
+        raise ValueError(f"config gives {layers[0][0]} layers no rotary embedding")
+    if settings.kind not in _SCALINGS:
         raise ValueError(
-            f"config has the rope_type {kind!r}, and only {', '.join(map(repr, _SCALINGS))} are "
-            "known; compute the frequencies yourself and pass them to rope"
+            f"config has the rope_type {settings.kind!r}, which is not supported; check the "
+            "spelling, or compute the frequencies yourself and pass them to rope"
         )
-    # As in transformers, the model's own trained length wins over that among the scaling's keys.
-    trained = {_TRAINED: config.get(_TRAINED)}
-    layered = ({_TRAINED: config.get("max_position_embeddings")}, config, scaling, trained)
-    values = _Values((k, v) for layer in layered for k, v in layer.items() if v is not None)
-    head_size = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
-    size = int(head_size * values.get("partial_rotary_factor", 1))
-    base = float(values.get("rope_theta", 10000))
-    return _SCALINGS[kind](base ** (-np.arange(0, size, 2) / size), values, base, size)
+    return _SCALINGS[settings.kind](settings, length)
 
 
-_TRAINED = "original_max_position_embeddings"
+def _unscaled(settings: Settings, stretch: float = 1) -> _Vector:
+    """Returns the frequencies, with the base raised to slow the last pair by `stretch`."""
+    features = np.arange(0, settings.size, 2)
+    slowing = stretch ** (features / max(settings.size - 2, 1))
+    return settings.base ** (-features / settings.size) / slowing
 
 
-class _Values(dict[str, Any]):
-    def __missing__(self, key: str) -> Any:
-        raise ValueError(f"config needs {key!r} to give the rotary frequencies, and has none")
+def _optional(settings: Settings, key: str, default: float) -> float:
+    return positive(settings.parameters.get(key, default), key)
+
+
+def _given_length(length: int | None, kind: str) -> int:
+    if length is None:
+        raise ValueError(
+            f"config's rope_type {kind!r} depends on the positions in use; pass their number "
+            "as length"
+        )
+    return length
+
+
+def _factor(settings: Settings) -> float:
+    """Returns the stated factor, or else the growth from the trained length."""
+    values = settings.parameters
+    if "factor" in values:
+        return needed(values, "factor")
+    return needed(values, "max_position_embeddings") / needed(values, TRAINED)
 
 
 def _slowed(frequencies: _Vector, factor: float, share: Any) -> _Vector:
@@ -80,41 +108,103 @@ def _slowed(frequencies: _Vector, factor: float, share: Any) -> _Vector:
     return frequencies * (1 + np.clip(share, 0, 1) * (1 / factor - 1))
 
 
-def _llama3(frequencies: _Vector, values: _Values, *_: Any) -> RopeFrequencies:
+def _linear(settings: Settings, _: int | None) -> RopeFrequencies:
+    return RopeFrequencies(_unscaled(settings) / needed(settings.parameters, "factor"))
+
+
+def _proportional(settings: Settings, _: int | None) -> RopeFrequencies:
+    """Spaces the frequencies over the whole head, and stops all but the first pairs."""
+    frequencies = _unscaled(settings)[: settings.size // 2] / _optional(settings, "factor", 1)
+    frequencies[int(settings.parameters[FRACTION] * settings.size // 2) :] = 0
+    return RopeFrequencies(frequencies)
+
+
+def _dynamic(settings: Settings, length: int | None) -> RopeFrequencies:
+    """Raises the base as the length grows past the model's own."""
+    factor, longest = (
+        needed(settings.parameters, k) for k in ("factor", "max_position_embeddings")
+    )
+    excess = max(_given_length(length, "dynamic") / longest - 1, 0)
+    return RopeFrequencies(_unscaled(settings, 1 + factor * excess))
+
+
+def _ntk_alpha(settings: Settings, _: int | None) -> RopeFrequencies:
+    """Hunyuan's "dynamic", which raises the base by the same amount at any length."""
+    return RopeFrequencies(_unscaled(settings, needed(settings.parameters, "alpha")))
+
+
+def _llama3(settings: Settings, _: int | None) -> RopeFrequencies:
     """Slows the pairs that made few turns over the trained length."""
-    few, many = values["low_freq_factor"], values["high_freq_factor"]
-    turns = frequencies * values[_TRAINED] / math.tau
+    keys = ("low_freq_factor", "high_freq_factor", "factor", TRAINED)
+    few, many, factor, trained = (needed(settings.parameters, key) for key in keys)
+    if many < few:
+        raise ValueError(f"config's high_freq_factor {many} is below its low_freq_factor {few}")
+    frequencies = _unscaled(settings)
+    turns = frequencies * trained / math.tau
     share = (many - turns) / (many - few) if many != few else turns < few
-    return RopeFrequencies(_slowed(frequencies, values["factor"], share))
+    return RopeFrequencies(_slowed(frequencies, factor, share))
 
 
-def _yarn(frequencies: _Vector, values: _Values, base: float, size: int) -> RopeFrequencies:
+def _yarn(settings: Settings, _: int | None) -> RopeFrequencies:
     """Does the same on a ramp over the pairs' numbers, and sharpens the attention to match."""
-    factor = values.get("factor") or values["max_position_embeddings"] / values[_TRAINED]
+    values, size, factor = settings.parameters, settings.size, _factor(settings)
+    if settings.base <= 1:
+        raise ValueError(f"config's rope_theta must be above 1 for yarn, got {settings.base}")
 
-    def pair_that_makes(turns: float) -> float:
-        return size / 2 * math.log(values[_TRAINED] / (turns * math.tau), base)
+    def pair_that_makes(key: str, default: float) -> float:
+        turns = positive(values.get(key) or default, key)
+        return size / 2 * math.log(needed(values, TRAINED) / (turns * math.tau), settings.base)
 
     def sharpening(weight: float) -> float:
         return 1 + weight * math.log(max(factor, 1)) / 10
 
-    first = pair_that_makes(values.get("beta_fast") or 32)
-    last = pair_that_makes(values.get("beta_slow") or 1)
+    first, last = pair_that_makes("beta_fast", 32), pair_that_makes("beta_slow", 1)
     if values.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
+    frequencies = _unscaled(settings)
     share = (np.arange(len(frequencies)) - first) / (last - first or 1e-3)
     gain = sharpening(1)
     if values.get("mscale") and values.get("mscale_all_dim"):
-        gain = sharpening(values["mscale"]) / sharpening(values["mscale_all_dim"])
+        gain = sharpening(needed(values, "mscale")) / sharpening(needed(values, "mscale_all_dim"))
     return RopeFrequencies(
-        _slowed(frequencies, factor, share), values.get("attention_factor", gain)
+        _slowed(frequencies, factor, share), _optional(settings, "attention_factor", gain)
     )
 
 
-_SCALINGS: Mapping[str, Callable[[_Vector, _Values, float, int], RopeFrequencies]] = {
-    "default": lambda frequencies, *_: RopeFrequencies(frequencies),
-    "linear": lambda frequencies, values, *_: RopeFrequencies(frequencies / values["factor"]),
+def _longrope(settings: Settings, length: int | None) -> RopeFrequencies:
+    """Divides each frequency by its own factor, from another list past the trained length."""
+    length, trained = _given_length(length, "longrope"), needed(settings.parameters, TRAINED)
+    if trained <= 1:
+        raise ValueError(f"config's {TRAINED} must be above 1, got {trained}")
+    frequencies, key = _unscaled(settings), "long_factor" if length > trained else "short_factor"
+    factors = settings.parameters.get(key)
+    if not isinstance(factors, list | tuple) or len(factors) != len(frequencies):
+        raise ValueError(
+            f"config's {key} must list {len(frequencies)} numbers, one a pair, got {factors!r}"
+        )
+    gain = math.sqrt(1 + math.log(max(_factor(settings), 1), trained))
+    return RopeFrequencies(
+        frequencies / [positive(x, key) for x in factors],
+        _optional(settings, "attention_factor", gain),
+    )
+
+
+def _phimoe_longrope(settings: Settings, length: int | None) -> RopeFrequencies:
+    """PhiMoE states its own gain. transformers keeps its `short_factor` at every length."""
+    long = _given_length(length, "longrope") > needed(settings.parameters, TRAINED)
+    gain = needed(settings.parameters, "long_mscale" if long else "short_mscale")
+    return RopeFrequencies(_longrope(settings, 1).frequencies, gain)
+
+
+_SCALINGS: Mapping[str, Callable[[Settings, int | None], RopeFrequencies]] = {
+    "default": lambda settings, _: RopeFrequencies(_unscaled(settings)),
+    "linear": _linear,
+    "proportional": _proportional,
+    "dynamic": _dynamic,
+    "ntk_alpha": _ntk_alpha,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "phimoe_longrope": _phimoe_longrope,
 }
