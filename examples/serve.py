@@ -68,6 +68,20 @@ def _between(kind: type, low: float, high: float = math.inf) -> Callable[[str], 
     return number
 
 
+def _or_file(number: Callable[[str], float]) -> Callable[[str], float | Path]:
+    """An option with several values also receives a file that follows them."""
+
+    def number_or_file(text: str) -> float | Path:
+        try:
+            float(text)
+        except ValueError:
+            return Path(text)
+        return number(text)
+
+    number_or_file.__name__ = "number"  # For argparse's errors.
+    return number_or_file
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -75,17 +89,31 @@ def _parser() -> argparse.ArgumentParser:
     add, count, share = parser.add_argument, _between(int, 1), _between(float, 0, 1)
     add("file", nargs="?", type=Path, help="without one, the example's own prompts")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--tokens", type=count, nargs="+", default=[40], help="the most new tokens a prompt gets")
-    add("--temperature", type=_between(float, 0), nargs="+", default=[0.0], help="0 is greedy")
-    add("--top-k", type=_between(int, -1, 2**31 - 1), nargs="+", default=[0])
-    add("--top-p", type=share, nargs="+", default=[1.0])
-    add("--min-p", type=share, nargs="+", default=[0.0])
+    for option, number, default, meaning in [
+        ("--tokens", count, 40, "the most new tokens a prompt gets"),
+        ("--temperature", _between(float, 0), 0.0, "0 is greedy"),
+        ("--top-k", _between(int, -1, 2**31 - 1), 0, None),
+        ("--top-p", share, 1.0, None),
+        ("--min-p", share, 0.0, None),
+    ]:
+        add(option, type=_or_file(number), nargs="+", default=[default], help=meaning)
     add("--seed", type=int, default=0, help="the first prompt's; the others count on from it")
     add("--batch", type=count, default=16, help="the most requests that run at once")
     add("--pages", type=count, default=512, help="the size of the pool")
     add("--page-size", type=count, default=16)
     add("--cache", default="float32", choices=["float32", "bfloat16", "int8", "float8_e4m3fn"])
     return parser
+
+
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    for name in _PER_REQUEST:
+        values = getattr(args, name)
+        if args.file is None and len(values) > 1 and isinstance(values[-1], Path):
+            args.file = values.pop()
+        if words := [value for value in values if isinstance(value, Path)]:
+            parser.error(f"argument --{name.replace('_', '-')}: {words[0]} is not a number")
+    return args
 
 
 def _run(server: Server, requests: Sequence[Request]) -> str:
@@ -130,7 +158,7 @@ def _run(server: Server, requests: Sequence[Request]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line."""
     parser = _parser()
-    args = parser.parse_args(argv)
+    args = _parse(parser, argv)
     try:
         prompts = PROMPTS if args.file is None else read_prompts(args.file)
         print(f"Loading {args.model}, and compiling", file=sys.stderr)

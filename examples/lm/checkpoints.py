@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import jaxops
+from examples.lm.files import WEIGHTS, Config, find, read_json, weight_files
 from examples.lm.models import ACTIVATIONS, Gpt2, Llama, Network, Weights
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -51,11 +51,6 @@ class Model(NamedTuple):
         return ids if ids[:1] == start else start + ids
 
 
-class Config(dict[str, Any]):
-    def __missing__(self, key: str) -> Any:
-        raise ValueError(f"config.json has no {key}")
-
-
 class Tensors(dict[str, Any]):
     """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
 
@@ -82,20 +77,9 @@ class Tensors(dict[str, Any]):
         return weights
 
 
-def find(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Path:
-    """Returns the folder `name`, or else downloads the files that match from Hugging Face."""
-    folder = Path(name)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(name, allow_patterns=[*needed, *optional]))
-    for pattern in needed:
-        if not any(folder.glob(pattern)):
-            raise ValueError(f"{folder} has no {pattern}")
-    return folder
-
-
 def load(name: str) -> Model:
     """Loads a model from a folder, or else by its name on Hugging Face."""
-    folder = find(name, ["config.json", "tokenizer.json", "model*.safetensors"], _SETTINGS)
+    folder = find(name, ["config.json", "tokenizer.json"], _SETTINGS)
     config, generation, tokenizing = (read_json(folder / file) for file in _SETTINGS)
 
     kind = config["model_type"]
@@ -111,7 +95,10 @@ def load(name: str) -> Model:
     if unused := sorted(key for key in tensors if not key.endswith(_BUFFERS)):
         raise ValueError(f"the checkpoint holds {unused[0]}, for which config.json has no place")
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises no narrower class.
+        raise ValueError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     ends = generation.get("eos_token_id", config.get("eos_token_id"))
@@ -136,22 +123,20 @@ def save(model: Model, folder: Path) -> None:
         x = np.asarray((model.layers[int(layer[1])] if layer else model.weights)[name])[rows]
         tensors[key] = np.ascontiguousarray(x.T if transposed else x)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     for file in (model.folder / name for name in (*_SETTINGS, "tokenizer.json")):
         if file.exists():
             shutil.copyfile(file, folder / file.name)
-
-
-def read_json(file: Path) -> Config:
-    try:
-        return Config(json.loads(file.read_bytes()) if file.exists() else {})
-    except ValueError as error:
-        raise ValueError(f"{file} is not JSON: {error}") from None
+    config = read_json(folder / "config.json")
+    if config.pop("transformers_weights", None):  # It names the old file.
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def read_tensors(folder: Path) -> Tensors:
     tensors = Tensors()
-    for file in folder.glob("model*.safetensors"):
+    for file in (folder / name for name in weight_files(folder)):
+        if not file.is_file():
+            raise ValueError(f"the checkpoint lists {file}, which is missing; copy it again")
         try:
             stored = load_file(file)
         except SafetensorError as error:

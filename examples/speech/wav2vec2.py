@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import jaxops
 from examples.lm import checkpoints
+from examples.lm.files import find, read_json
 from examples.lm.models import Weights
 
 # A longer recording is run in windows of so many frames, whose edges are only context.
@@ -53,8 +54,8 @@ class Model(NamedTuple):
 def load(name: str) -> Model:
     """Loads a model from a folder, or else by its name on Hugging Face."""
     files = ["config.json", "preprocessor_config.json", "vocab.json"]
-    folder = checkpoints.find(name, [*files, "model*.safetensors"])
-    config, audio, vocabulary = (checkpoints.read_json(folder / file) for file in files)
+    folder = find(name, files)
+    config, audio, vocabulary = (read_json(folder / file) for file in files)
     usual = {"model_type": "wav2vec2", "feat_extract_norm": "group"}
     for key, value in (
         usual | dict.fromkeys(["hidden_act", "feat_extract_activation"], "gelu")

@@ -60,7 +60,7 @@ def test_the_words_fall_between_the_pauses(rate, channels, subtype, speech, tmp_
     align.main([str(tmp_path / "a.wav"), str(tmp_path / "a.txt") if channels > 1 else TRANSCRIPT])
     printed = capsys.readouterr().out
     assert "REMEMBER EVERYTHING" in printed
-    rows = re.findall(r"^ +(\S+) +(\S+)  (\S+)$", printed, re.MULTILINE)
+    rows = re.findall(r"^ +(\S+) +(\S+)  (\S+) +([\d.]+)$", printed, re.MULTILINE)
     assert [row[2] for row in rows] == TRANSCRIPT.replace("\u2014", "").split()
     assert_within(np.float64([row[:2] for row in rows]), speech[1])
 
@@ -74,7 +74,7 @@ def test_a_recording_of_several_windows(speech, model, monkeypatch):
     samples, spans = speech
     logits = wav2vec2.logits(model, np.tile(samples, 2))
     assert len(logits) == (2 * len(samples) - 400) // 320 + 1 > 500
-    times = np.array([word[1:] for word in align.align(model, logits, " ".join(WORDS * 2))])
+    times = np.array([word[1:3] for word in align.align(model, logits, " ".join(WORDS * 2))])
     assert_within(times, np.concatenate([spans, spans + len(samples) / RATE]))
 
 
@@ -89,12 +89,66 @@ def test_a_transcript_that_cannot_be_aligned(transcript, message, model):
         align.align(model, np.zeros((20, 32), "f"), transcript)
 
 
-def test_a_file_that_is_no_audio(tmp_path):
+@pytest.mark.parametrize("name", ["a.wav", "a.raw", "a.RAW", "a.pcm", "a"])
+def test_audio_without_a_header(name, speech, tmp_path):
     from examples import align
 
-    (tmp_path / "a.wav").write_text("hello")
-    with pytest.raises(ValueError, match="cannot be read as audio"):
-        align.read_audio(tmp_path / "a.wav", RATE)
+    (tmp_path / name).write_bytes(np.int16(speech[0] * 32767).tobytes())
+    with pytest.raises(ValueError, match=r"cannot be read as audio.*convert it"):
+        align.read_audio(tmp_path / name, RATE)
+
+
+def test_other_words_are_marked(speech, model, capsys):
+    from examples import align
+    from examples.speech import wav2vec2
+
+    logits = wav2vec2.logits(model, speech[0])
+    words = align.align(model, logits, "hello giraffes don't climb everything")
+    assert [word.confidence > 0.1 for word in words] == [True, False, True, False, True]
+    align._print_words(words)
+    printed = capsys.readouterr()
+    assert re.findall(r"(\S+) +\S+ \?", printed.out) == ["giraffes", "climb"]
+    assert "2 of 5 words" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        *((f"don{mark}t", "don't") for mark in "\u2019\u2018\u02bc\u00b4`\u2032\uff07"),
+        *((f"light{mark}house", "lighthouse") for mark in "\u00ad\u200d\u2060\ufeff"),
+        ("\u2018well\u2011known\u2019", "well|known"),
+        ("Søren", "soren"),
+        ("Łódź", "lodz"),
+        ("Ærøskøbing", "aeroskobing"),
+        ("Þórður", "thordur"),
+        ("Straße", "strasse"),
+        ("D\u0131yarbak\u0131r", "diyarbakir"),
+        ("\ufb01ance\u0301e", "fiancee"),
+    ],
+)
+@pytest.mark.parametrize("case", [str.upper, str.lower])
+def test_spelling(written, plain, case):
+    from examples.speech.spelling import spelled
+
+    letters = case("|'abcdefghijklmnopqrstuvwxyz")
+    vocabulary = {letter: i for i, letter in enumerate(letters)}
+    assert "".join(letters[i] for i in spelled(written, vocabulary)) == case(plain)
+
+
+def test_a_letter_that_the_model_has_is_kept():
+    from examples.speech.spelling import spelled
+
+    assert spelled("Øe\u0301", {"o": 0, "e": 1, "ø": 2, "é": 3}) == [2, 3]
+
+
+def test_a_missing_file_is_not_taken_for_the_words():
+    from examples import align
+
+    for name in ("words.txt", "a.lab", "take.transcript", "My Words.TXT", "texts/a", "./my words"):
+        with pytest.raises(ValueError, match="there is no file"):
+            align._read_transcript(name)
+    for words in ("Hello.", "U.S.A.", "See example.com", "this and/or that", "docs"):
+        assert align._read_transcript(words) == words
 
 
 @pytest.mark.torch

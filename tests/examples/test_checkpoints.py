@@ -1,6 +1,10 @@
 """The examples' loader on small checkpoints: each setting works, or is refused by name."""
 
+import functools
+import hashlib
+import http.server
 import json
+import threading
 
 import jax.numpy as jnp
 import numpy as np
@@ -149,4 +153,126 @@ def test_any_of_a_list_of_end_tokens_stops_it(file, tmp_path, generate, capsys):
 def test_what_cannot_be_run_is_named(settings, message, tmp_path, generate, capsys):
     with pytest.raises(SystemExit):
         generate.main(["--model", save_llama(tmp_path, **settings), "a"])
+    assert message in capsys.readouterr().err
+
+
+def save_layout(folder, layout):
+    """Saves a checkpoint whose final norm is 1, among files in which it is 2."""
+    from safetensors.numpy import load_file, save_file
+
+    save_llama(folder, **{"transformers_weights": "own.safetensors"} if layout == "named" else {})
+    rest = load_file(folder / "model.safetensors")
+    right, wrong = ({"model.norm.weight": np.full(16, x, jnp.bfloat16)} for x in (1, 2))
+    del rest["model.norm.weight"]
+    files = dict.fromkeys(["model.fp16", "model-00003-of-00003"], rest | wrong)
+    files |= {"a": rest, "b": right if layout == "index" else wrong}
+    files |= {
+        "single": {"model": rest | right},
+        "named": {"model": wrong, "own": rest | right},
+    }.get(layout, {})
+    (folder / "model.safetensors").unlink()
+    for name, tensors in files.items():
+        save_file(tensors, folder / f"{name}.safetensors", {"format": "pt"})
+    shards = {key: f"{name}.safetensors" for name in "ab" for key in files[name]}
+    index = json.dumps({"metadata": {}, "weight_map": shards})
+    (folder / "model.safetensors.index.json").write_text(index)
+    return str(folder)
+
+
+@pytest.mark.parametrize("layout", ["single", "index", "named"])
+def test_variants_and_stale_shards_are_not_read(layout, tmp_path):
+    from examples.lm import checkpoints
+
+    checkpoints.save(checkpoints.load(save_layout(tmp_path, layout)), tmp_path / "saved")
+    assert (checkpoints.load(str(tmp_path / "saved")).weights["norm.weight"] == 1).all()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("layout", ["single", "index", "named"])
+def test_transformers_reads_the_same_files(layout, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = tmp_path / "config.json"
+    save_layout(tmp_path, layout)
+    config.write_text(config.read_text("utf-8-sig"))
+    assert (transformers.AutoModel.from_pretrained(tmp_path).norm.weight == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("b.safetensors", "b.safetensors, which is missing"),
+        ("model.safetensors.index.json", "neither"),
+    ],
+)
+def test_no_other_file_stands_in_for_a_missing_one(file, message, tmp_path, generate):
+    save_layout(tmp_path, "index")
+    (tmp_path / file).unlink()
+    with pytest.raises(ValueError, match=message):
+        generate.load(str(tmp_path))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves a sharded model as `our/model`, and as `our/flaky`, which cuts off each shard."""
+    from examples.lm import files
+
+    (source := tmp_path / "source").mkdir()
+    save_layout(source, "index")
+    stored, commit, fetched = {f.name: f.read_bytes() for f in source.iterdir()}, "0" * 40, set()
+    tags = {name: hashlib.sha1(body).hexdigest() for name, body in stored.items()}
+    tree = [{"type": "file", "path": n, "size": len(stored[n]), "oid": tags[n]} for n in stored]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name, known = self.path.rpartition("/")[2], "/our/" in self.path
+            listing = tree if "/tree/" in self.path else {"id": "our/model", "sha": commit}
+            body = stored.get(name, json.dumps(listing).encode())
+            self.send_response(200 if known else 404)
+            headers = {"Content-Length": len(body), "X-Repo-Commit": commit, "ETag": tags.get(name)}
+            for header in (headers if known else {"X-Error-Code": "RepoNotFound"}).items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                fetched.add(name)
+                drops = "flaky" in self.path and name.endswith(".safetensors")
+                self.wfile.write(body[: 0 if drops else None])
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the client's retries.
+    monkeypatch.chdir(tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        local = {
+            "endpoint": f"http://127.0.0.1:{server.server_port}",
+            "cache_dir": tmp_path / "hub",
+        }
+        download = functools.partial(files.snapshot_download, token=False, **local)
+        monkeypatch.setattr(files, "snapshot_download", download)
+        yield fetched
+        server.shutdown()
+
+
+def test_only_the_listed_shards_are_downloaded(hub, generate):
+    assert (generate.load("our/model").weights["norm.weight"] == 1).all()
+    assert {n for n in hub if n.endswith(".safetensors")} == {"a.safetensors", "b.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("./sorce", "is not a folder (did you mean source?)"),
+        ("sorce", "(did you mean source?), and Hugging Face has no public model"),
+        ("/no/such/folder", "is not a folder, and it is no name"),
+        ("source/config.json", "is a file; pass the folder"),
+        ("our/flaky", "its download failed"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched(name, message, hub, generate, capsys):
+    with pytest.raises(SystemExit):
+        generate.main(["--model", name, "a"])
     assert message in capsys.readouterr().err

@@ -102,3 +102,24 @@ def test_a_file_as_windows_saves_it(tmp_path):
     file.write_text("Café", encoding="utf-16")
     with pytest.raises(ValueError, match="is not UTF-8"):
         serve.read_prompts(file)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    "line", ["a.txt --tokens 2 3", "--tokens 2 3 a.txt", "--top-p 0.5 a.txt --tokens 2 3"]
+)
+def test_the_file_may_stand_anywhere(line):
+    from examples import serve
+
+    args = serve._parse(serve._parser(), line.split())
+    assert (args.file.name, args.tokens) == ("a.txt", [2, 3])
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("line", ["--tokens x", "--tokens 2 x 3", "a.txt --tokens 2 x"])
+def test_a_word_among_the_numbers(line, capsys):
+    from examples import serve
+
+    with pytest.raises(SystemExit):
+        serve.main(line.split())
+    assert "--tokens: x is not a number" in capsys.readouterr().err
