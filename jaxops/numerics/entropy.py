@@ -25,6 +25,11 @@ class Statistics(NamedTuple):
     shortfall: Array
 
 
+def capped(z: Array, cap: float | None) -> Array:
+    """Applies the soft cap. A logit of -inf excludes its class, and stays as it is."""
+    return z if cap is None else jnp.where(z == -jnp.inf, z, cap * jnp.tanh(z / cap))
+
+
 def join_shards(own: Sequence[Array], axes: tuple[str, ...]) -> Statistics:
     """Joins the statistics of equal parts of each row, which lie along some axes of a mesh."""
     part = Statistics(*own)

@@ -95,7 +95,7 @@ def cross_entropy(
         ignore_index: a token with this label is ignored too. None ignores no label.
         label_smoothing: the share of the target that is spread evenly over all classes.
         z_loss: the weight of the squared log-sum-exp. Both may be traced scalars.
-        logits_soft_cap: bounds the logits smoothly to plus or minus this.
+        logits_soft_cap: bounds the logits smoothly to plus or minus this. -inf stays -inf.
         implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.numerics.entropy import Statistics
+from jaxops.numerics.entropy import Statistics, capped
 
 
 def of_logits(
@@ -14,8 +14,7 @@ def of_logits(
 ) -> Statistics:
     """A label of -1 marks a row that is ignored."""
     z = jnp.where(labels[..., None] >= 0, logits.astype(accumulation_dtype(logits.dtype)), 0)
-    if soft_cap is not None:
-        z = soft_cap * jnp.tanh(z / soft_cap)
+    z = capped(z, soft_cap)
     peak = lax.stop_gradient(z).max(-1, keepdims=True)
     return Statistics(
         peak[..., 0],

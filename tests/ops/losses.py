@@ -12,7 +12,8 @@ OPTIONS = {"label_smoothing": 0.2, "z_loss": 0.01, "logits_soft_cap": 3.0}
 
 def by_definition(z, labels, label_smoothing=0.0, z_loss=0.0, logits_soft_cap=None):
     z = jnp.where(labels[..., None] >= 0, z, 0)
-    z = z if logits_soft_cap is None else logits_soft_cap * jnp.tanh(z / logits_soft_cap)
+    if logits_soft_cap is not None:
+        z = jnp.where(jnp.isneginf(z), z, logits_soft_cap * jnp.tanh(z / logits_soft_cap))
     lse = jax.nn.logsumexp(z, -1)
     loss = (
         lse - (1 - label_smoothing) * jnp.take_along_axis(z, labels[..., None].clip(0), -1)[..., 0]

@@ -132,6 +132,19 @@ def test_large_logits_and_classes_that_are_ruled_out_have_their_gradient(loss):
     assert_close(jax.jit(jax.grad(total))(logits, 0.0), np.array([[0] * 1030 + [-0.5, 0.5]]))
 
 
+@both
+@either
+def test_a_soft_cap_leaves_a_class_ruled_out(loss, implementation):
+    options = {"logits_soft_cap": 2.0, "implementation": implementation}
+    losses = lambda z: loss(z, np.array([1, 0]), **options)  # noqa: E731
+    logits = np.float32([[-np.inf, 0, 0]] * 2)
+    values, pull = jax.vjp(losses, logits)
+    assert_close(values, np.array([np.log(2), np.inf]))
+    expected = np.array([[0, -0.5, 0.5], [-1, 0.5, 0.5]])
+    assert_close(pull(np.ones(2, "f")), expected)
+    assert_close(jax.jvp(losses, [logits], [np.eye(2, 3, 1, "f")])[1], np.array([-0.5, 0.5]))
+
+
 def test_where_excuses_any_label_and_cotangent():
     logits, labels, where = np.float32([[0, 0], [np.nan, 1]]), [1, 7], np.array([True, False])
     losses, pull = jax.vjp(lambda z: jaxops.cross_entropy(z, labels, where=where), logits)

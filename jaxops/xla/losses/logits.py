@@ -10,7 +10,7 @@ from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
 from jaxops.core.origin import Origin
-from jaxops.numerics.entropy import Statistics
+from jaxops.numerics.entropy import Statistics, capped
 from jaxops.xla import softmax
 
 
@@ -58,10 +58,6 @@ def _widened(call: Call) -> Array:
     return capped(rounded(call.logits.astype(accumulation_dtype(dtype)), dtype), call.soft_cap)
 
 
-def capped(z: Array, cap: float | None) -> Array:
-    return z if cap is None else cap * jnp.tanh(z / cap)
-
-
 def statistics(z: Array, labels: Array, smoothed: bool, peak: Array | None = None) -> Statistics:
     """A label may lie outside these logits, and all of them may be -inf."""
     size = z.shape[-1]
@@ -92,7 +88,9 @@ def logit_gradient(z: Array, labels: Array, rows: Upstream, cap: float | None) -
     gradient = rows.share * jnp.exp(z - rows.peak) + jnp.where(hit, rows.picked, 0)
     if rows.each is not None:
         gradient += rows.each
-    return gradient if cap is None else gradient * (1 - jnp.square(z / cap))
+    if cap is None:
+        return gradient
+    return gradient * jnp.where(z == -jnp.inf, 1, 1 - jnp.square(z / cap))
 
 
 PASSES = Passes(Call, forward, backward)

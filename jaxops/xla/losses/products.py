@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
-from jaxops.numerics.entropy import Statistics
+from jaxops.numerics.entropy import Statistics, capped
 from jaxops.xla import tuning
-from jaxops.xla.losses.logits import capped, logit_gradient, statistics, upstream
+from jaxops.xla.losses.logits import logit_gradient, statistics, upstream
 
 Carry = TypeVar("Carry")
 # On an accelerator each step is a round of launches and a wait. Its logits take 128 MiB.
