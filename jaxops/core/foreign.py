@@ -25,6 +25,7 @@ _DTYPE_NAMES = (
     "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
 )
 
 
@@ -95,7 +96,8 @@ def _read_bare(x: Any) -> Any:
 
 def _call(function: Callable[..., R], args: Any, kwargs: dict[str, Any], like: Any) -> R:
     was_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    kwargs = {k: _read_dtype(v, like) if k.endswith("dtype") else v for k, v in kwargs.items()}
+    args = [_read_dtype(x, like) for x in args]
+    kwargs = {name: _read_dtype(x, like) for name, x in kwargs.items()}
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         args, kwargs = jax.tree.map(lambda x: to_jax(x) if is_foreign(x) else x, (args, kwargs))
     leaves = jax.tree.leaves((args, kwargs))

@@ -2,26 +2,26 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
-from jaxops.core.arguments import accumulation_dtype, as_array
+from jaxops.core.arguments import accumulation_dtype, as_array, as_floating, static_flag
 from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
-from jaxops.ops.reductions.arguments import inexact_dtype
+from jaxops.ops.quantize import Quantized
+from jaxops.ops.reductions.arguments import DType, inexact_dtype
 from jaxops.reference import linear as reference
 from jaxops.xla import linear as xla
 
 
-def _layout(x: Array, weight: Array) -> Layout:
+def _layout(x: Array, weight: Array, inputs_first: bool) -> Layout:
     rows = tuple(f"row{axis}" for axis in range(x.ndim - 1))
-    of_weight = (*rows[: weight.ndim - 2], "output", "input")
-    return {"x": (*rows, "input"), "weight": of_weight}, [(*rows, "output")]
+    matrix = ("input", "output") if inputs_first else ("output", "input")
+    return {"x": (*rows, "input"), "weight": rows[: weight.ndim - 2] + matrix}, [(*rows, "output")]
 
 
 _OP = Op(reference.product, _layout, {"xla": xla.PASSES}, broadcasts=True)
@@ -30,9 +30,10 @@ _OP = Op(reference.product, _layout, {"xla": xla.PASSES}, broadcasts=True)
 @accepts_foreign
 def linear(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
+    inputs_first: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
     """Returns `x @ weight.T + bias`, accumulated in at least float32.
@@ -42,60 +43,110 @@ def linear(
 
     Args:
         x: `[..., I]`.
-        weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`.
+        weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`, or
+            the result of `quantize` along `I`, whose scale is applied before the sums are rounded.
         bias: `[O]`.
+        inputs_first: whether the weight is `[I, O]`, as in Flax and Haiku.
         implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
-        `[..., O]`, of the type that `jax.numpy` gives. A float8 weight or bias has no say in it.
+        `[..., O]`, of the type that `jax.numpy` gives. A float8 weight or bias has no say in it,
+        and integers give at least int32. With a `Quantized` weight it has the type of `x`.
 
     Example:
         >>> weight = jnp.array([[1, 2], [3, 4], [5, 6]], jnp.bfloat16)
         >>> jaxops.linear(jnp.array([1.0, 0.5]), weight).tolist()
         [2.0, 5.0, 8.0]
     """
-    return _linear(*read_layer(x, weight, bias), implementation=implementation)
-
-
-def read_layer(x: Any, weight: Any, bias: Any) -> tuple[Array, Array, Array | None]:
-    """Checks that a layer's input, weight and bias fit together."""
-    x, weight = as_array(x, "x"), as_array(weight, "weight")
-    if weight.ndim != 2:
-        raise ValueError(f"weight must have shape [O, I], got {weight.shape}; reshape it")
-    if x.shape[-1:] != weight.shape[1:]:
+    inputs_first, scale = static_flag(inputs_first, "inputs_first"), None
+    if isinstance(weight, Quantized):
+        weight, scale = weight.values, as_floating(weight.scale, "weight.scale")
+    x, weight, bias = read_layer(x, weight, bias, inputs_first)
+    outputs = weight.shape[inputs_first]
+    if scale is not None and scale.shape not in ((), (outputs,)):
         raise ValueError(
-            f"x must have shape [..., {weight.shape[1]}] to match weight [O, I] = {weight.shape}, "
-            f"got {x.shape}; a weight that is stored as [I, O], as in Flax, goes in as weight.T"
+            f"weight.scale must be one number or have shape [O] = ({outputs},), got {scale.shape}; "
+            f"make the weight with quantize(weight, dtype, axis={0 if inputs_first else -1})"
+        )
+    if _is_transposed(weight):  # XLA cancels the two, and the weight is read as it is stored.
+        weight, inputs_first = weight.T, not inputs_first
+    return _linear(x, weight, bias, scale, inputs_first=inputs_first, implementation=implementation)
+
+
+def read_layer(
+    x: Any, weight: Any, bias: Any, inputs_first: bool | None = None
+) -> tuple[Array, Array, Array | None]:
+    """Checks that a layer's arrays fit together. `inputs_first` is None for an op without it."""
+    x, weight = as_array(x, "x"), as_array(weight, "weight")
+    form, other = ("[I, O]", "[O, I]") if inputs_first else ("[O, I]", "[I, O]")
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape {form}, got {weight.shape}; reshape it")
+    outputs, inputs = weight.shape[::-1] if inputs_first else weight.shape
+    if x.shape[-1:] != (inputs,):
+        remedy = "weight.T" if inputs_first is None else f"inputs_first={not inputs_first}"
+        raise ValueError(
+            f"x must have shape [..., {inputs}] to match weight {form} = {weight.shape}, "
+            f"got {x.shape}; for a weight that is stored as {other}, pass {remedy}"
         )
     bias = None if bias is None else as_array(bias, "bias")
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if bias is not None and bias.shape != (outputs,):
         raise ValueError(
-            f"bias must have shape [O] = {weight.shape[:1]}, got {bias.shape}; "
-            "give one number for each row of weight"
+            f"bias must have shape [O] = ({outputs},), got {bias.shape}; "
+            "give one number for each output"
         )
     return x, weight, bias
 
 
+def _is_transposed(weight: Array) -> bool:
+    """Tells whether the program that is being traced has just transposed it. Only speed cares."""
+    step = getattr(weight, "parent", None)
+    return getattr(step, "primitive", None) is lax.transpose_p
+
+
+def _result_dtype(*arrays: Array | None) -> DType:
+    """Promotes as `jax.numpy` does, and also the types of 8 bits or fewer that it refuses."""
+    given = [a for a in arrays if a is not None]
+    floats = [a for a in given if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize == 1]
+    others = [_promotable(a) for a in given if not any(a is narrow for narrow in floats)]
+    dtype = jnp.result_type(bool, *others)
+    if floats and not jnp.issubdtype(dtype, jnp.inexact):
+        return given[0].dtype if floats[0] is given[0] else inexact_dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:  # A single product could wrap.
+        return jnp.dtype(jnp.int32)
+    return dtype
+
+
+def _promotable(x: Array) -> Any:
+    return jnp.int8 if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8 else x
+
+
 @compiled
 def _linear(
-    x: Array, weight: Array, bias: Array | None, *, implementation: Implementation | None
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    scale: Array | None,
+    *,
+    inputs_first: bool,
+    implementation: Implementation | None,
 ) -> Array:
-    def promoted(*others: Array) -> jnp.dtype:
-        wide = [a for a in others if not (jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 2)]
-        dtype = jnp.result_type(x, *wide)
-        return dtype if len(wide) == len(others) else inexact_dtype(dtype)
-
-    dtype = promoted(*jax.tree.leaves((weight, bias)))
+    if scale is None:
+        dtype, narrow = _result_dtype(x, weight, bias), _result_dtype(x, weight)
+    else:
+        weight, scale = lax.stop_gradient((weight, scale))
+        dtype = inexact_dtype(x.dtype)
+        narrow = _result_dtype(x.astype(dtype), weight)
     sums = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     # float8 has a range of its own, which only a wider type is sure to hold.
-    narrow = promoted(weight)
     operands = narrow if jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize > 1 else sums
     (y,) = dispatch.run(
         _OP,
         "linear",
         {"x": x, "weight": weight},
         implementation,
+        inputs_first=inputs_first,
         operand_dtype=operands,
         dtype=sums,
     )
+    y = y if scale is None else y * scale.astype(sums)
     return (y if bias is None else y + bias.astype(sums)).astype(dtype)

@@ -43,7 +43,8 @@ def quantize(
     """Returns `values` and `scale`, such that `values * expand_dims(scale, axis)` is nearest to x.
 
     A slice's scale is its largest finite magnitude over the type's largest value, and 1 if it has
-    only zeros. An infinity saturates. NaN stays NaN in float8; int8 has none, and stores 0.
+    only zeros. An infinity saturates. NaN stays NaN in float8. int8 has none, so there it makes
+    the scale of its slice NaN.
 
     Args:
         x: floating-point numbers.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.casts import saturate
+from jaxops.core.casts import nan_unless, saturate
 
 
 def quantize(x: Array, dtype: Any, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -18,5 +18,8 @@ def quantize(x: Array, dtype: Any, axes: tuple[int, ...]) -> tuple[Array, Array]
     # XLA would multiply by a constant's reciprocal, which rounds twice.
     scale = peak / jnp.where(peak >= 0, largest, peak)
     scale = jnp.where(peak == 0, 1, scale.clip(single.tiny, single.max)).astype(jnp.float32)
-    values = jnp.round((x / scale).clip(-largest, largest)) if integer else x / scale
+    values = x / scale
+    if integer:  # It has no NaN, so the scale carries one.
+        values = jnp.round(values.clip(-largest, largest))
+        scale = nan_unless(~jnp.isnan(x).any(axes, keepdims=True), scale)
     return saturate(values, dtype), scale.squeeze(axes)

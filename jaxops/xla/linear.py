@@ -22,6 +22,7 @@ class Call(NamedTuple):
 
     x: Array
     weight: Array
+    inputs_first: bool
     operand_dtype: Any
     dtype: Any
     on_cpu: bool
@@ -36,14 +37,20 @@ def unsupported_reason(call: Call) -> str | None:
         return "its forms are for real numbers, and for axes that are not empty"
     if math.prod(call.x.shape[:-1]) > tuning.LINEAR_ROWS or math.prod(call.weight.shape[:-2]) > 1:
         return f"the formula is as fast beyond {tuning.LINEAR_ROWS} rows on one weight"
+    if call.inputs_first and call.weight.dtype == call.dtype:
+        return "the formula reads such a weight where it lies"
+    if call.inputs_first and call.weight.dtype == jnp.bfloat16 and not tuning.XLA_INDEXES_BFLOAT16:
+        return "this XLA would widen the whole weight to cut strips from it"
     return None
 
 
 def forward(call: Call) -> tuple[Array]:
-    """Returns `x @ weight.T`."""
+    """Returns what the reference does."""
     weight = call.weight.reshape(call.weight.shape[-2:])
-    x = call.x.reshape(-1, weight.shape[1]).astype(call.dtype)
-    if weight.dtype == x.dtype:
+    x = call.x.reshape(-1, call.x.shape[-1]).astype(call.dtype)
+    if call.inputs_first:
+        y = _by_strips_of_inputs(x, weight)
+    elif weight.dtype == x.dtype:
         y = lax.optimization_barrier(weight @ x.T).T  # Or XLA would swap the operands back.
     elif not tuning.XLA_FUSES_BROADCASTS and len(x) <= tuning.SEPARATE_LINEAR_ROWS:
         # That XLA widens in registers for one row, as long as no other row shares the result.
@@ -53,7 +60,7 @@ def forward(call: Call) -> tuple[Array]:
         y = jnp.stack([_by_folding(row, weight) for row in x[:, None]])
     else:
         y = _by_strips(x, weight)
-    return (y.reshape(*call.x.shape[:-1], len(weight)),)
+    return (y.reshape(*call.x.shape[:-1], -1),)
 
 
 def _by_folding(row: Array, weight: Array) -> Array:
@@ -80,6 +87,20 @@ def _by_strips(x: Array, weight: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(y, strip @ x.T, first, 0)
 
     return lax.fori_loop(0, count, step, jnp.zeros((outputs, len(x)), x.dtype)).T
+
+
+def _by_strips_of_inputs(x: Array, weight: Array) -> Array:
+    """Does the same for a weight `[I, O]`, whose strips each give a part of every sum."""
+    weight, widen = narrow.packed(weight, x.dtype)
+    inputs, outputs = weight.shape
+    rows = min(max(tuning.for_all_cores(tuning.LINEAR_STRIP) // outputs, 1), inputs)
+    count, rest = divmod(inputs, rows)
+
+    def part(first: Any, length: int) -> Array:
+        strip = widen(lax.dynamic_slice_in_dim(weight, first, length))
+        return lax.dynamic_slice_in_dim(x, first, length, 1) @ strip
+
+    return lax.fori_loop(0, count, lambda i, y: y + part(i * rows, rows), part(count * rows, rest))
 
 
 PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)

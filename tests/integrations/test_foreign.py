@@ -123,6 +123,10 @@ def test_a_foreign_constant_under_a_transformation(xp):
 def test_what_only_pytorch_has():
     torch = pytest.importorskip("torch")
     assert jaxops.softmax(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    for dtype in (torch.int8, torch.float8_e4m3fn):
+        weight = jaxops.quantize(torch.tensor([[2.0, 0.0]]), dtype)
+        assert (weight.values.dtype, weight.scale.dtype) == (dtype, torch.float32)
+        torch.testing.assert_close(jaxops.linear(torch.ones(2), weight), torch.tensor([2.0]))
     assert jaxops.sum(torch.tensor([1j]).conj()) == -1j
     with pytest.raises(ValueError, match=r"requires grad.*detach"):
         jaxops.layer_norm(torch.ones(2), torch.nn.Parameter(torch.ones(2)))
