@@ -16,7 +16,7 @@ from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
-from jaxops.ops.reductions.extremes import argmax, max_with_index
+from jaxops.ops.reductions.extremes import max_with_index
 from jaxops.reference import sampling as reference
 from jaxops.xla import sampling as xla
 
@@ -35,7 +35,9 @@ def _layout(logits: Array) -> Layout:
     return dict.fromkeys(("logits", "weights", "top_k", "top_p"), rows), [rows]
 
 
-_CUTOFF = Op(reference.cutoff, _layout, {"xla": xla.PASSES}, broadcasts=True)
+_CUTOFF = Op(
+    reference.cutoff, _layout, {"xla": xla.PASSES}, hints=frozenset({"most_kept"}), broadcasts=True
+)
 
 
 @accepts_foreign
@@ -71,7 +73,9 @@ def filter_logits(
     """
     logits = _read_logits(logits)
     options = _read_options(logits.shape[:-1], temperature, top_k, top_p, min_p)
-    return _filter_logits(logits, options, implementation=implementation)
+    return _filter_logits(
+        logits, options, most_kept=_most_kept(options), implementation=implementation
+    )
 
 
 @accepts_foreign
@@ -113,7 +117,9 @@ def sample(
         raise ValueError(f"logits must have a token to draw, got shape {logits.shape}")
     options = _read_options(logits.shape[:-1], temperature, top_k, top_p, min_p)
     key = _read_key(key, logits.shape[:-1])
-    return _sample(key, logits, options, implementation=implementation)
+    return _sample(
+        key, logits, options, most_kept=_most_kept(options), implementation=implementation
+    )
 
 
 def _read_logits(logits: Any) -> Array:
@@ -136,6 +142,14 @@ def _read_options(
         if x is not None:
             arguments.check_broadcasts_to(x.shape, rows, name, "the logits' leading axes")
     return options
+
+
+def _most_kept(options: _Options) -> int | None:
+    """Bounds a `top_k` that is known and limits every row. Few bounds mean few compilations."""
+    top_k = options.top_k
+    if not isinstance(top_k, np.ndarray) or top_k.size == 0 or top_k.min() <= 0:
+        return None
+    return next((bound for bound in (16, 64, 256) if top_k.max() <= bound), None)
 
 
 def _read_number(x: Any, name: str, most: float) -> Array:
@@ -171,6 +185,7 @@ class _Filtered(NamedTuple):
     logits: Array
     kept: Array
     best: Array
+    first: Array  # its position
     temperature: Array  # 1 where it was 0
 
     def below_best(self) -> Array:
@@ -183,7 +198,9 @@ def _divided(x: Array, by: _Filtered) -> Array:
     return jnp.where(infinite, x, jnp.where(infinite, 0, x) / by.temperature)
 
 
-def _filter(name: str, logits: Array, options: _Options, implementation: Any) -> _Filtered:
+def _filter(
+    name: str, logits: Array, options: _Options, most_kept: int | None, implementation: Any
+) -> _Filtered:
     x = logits.astype(arguments.accumulation_dtype(logits.dtype))
     x = rounded(x, logits.dtype) if jnp.issubdtype(logits.dtype, jnp.floating) else x
     x = lax.optimization_barrier(x)  # Were XLA to compute it twice, the best might not be kept.
@@ -195,7 +212,7 @@ def _filter(name: str, logits: Array, options: _Options, implementation: Any) ->
     best, first = max_with_index(fixed, axis=-1, keepdims=True, implementation=implementation)
     temperature = per_row(options.temperature)
     greedy = temperature <= 0
-    result = _Filtered(x, greedy, best, jnp.where(greedy, 1, temperature))
+    result = _Filtered(x, greedy, best, first, jnp.where(greedy, 1, temperature))
     weights = lax.stop_gradient(jnp.exp(result.below_best()))
 
     # A greedy row needs no search.
@@ -205,7 +222,7 @@ def _filter(name: str, logits: Array, options: _Options, implementation: Any) ->
         operands["top_k"] = jnp.where(greedy | (top_k == size), 0, top_k)
     if options.top_p is not None:
         operands["top_p"] = jnp.where(greedy, 1, lax.stop_gradient(per_row(options.top_p)))
-    (cutoff,) = run(_CUTOFF, name, operands, implementation)
+    (cutoff,) = run(_CUTOFF, name, operands, implementation, most_kept=most_kept)
     dropped = fixed < cutoff
     if options.min_p is not None:
         dropped |= weights < jnp.minimum(per_row(options.min_p), 1)
@@ -215,11 +232,15 @@ def _filter(name: str, logits: Array, options: _Options, implementation: Any) ->
 
 @compiled
 def _filter_logits(
-    logits: Array, options: _Options, *, implementation: Implementation | None
+    logits: Array,
+    options: _Options,
+    *,
+    most_kept: int | None,
+    implementation: Implementation | None,
 ) -> Array:
     if logits.shape[-1] == 0:
         return logits.astype(arguments.accumulation_dtype(logits.dtype))
-    result = _filter("filter_logits", logits, options, implementation)
+    result = _filter("filter_logits", logits, options, most_kept, implementation)
     return jnp.where(
         result.kept, _divided(jnp.where(result.kept, result.logits, 0), result), -jnp.inf
     )
@@ -227,22 +248,42 @@ def _filter_logits(
 
 @compiled
 def _sample(
-    key: Array, logits: Array, options: _Options, *, implementation: Implementation | None
+    key: Array,
+    logits: Array,
+    options: _Options,
+    *,
+    most_kept: int | None,
+    implementation: Implementation | None,
 ) -> Array:
     logits, options = lax.stop_gradient((logits, options))
-    result = _filter("sample", logits, options, implementation)
+    result = _filter("sample", logits, options, most_kept, implementation)
+    labels = tuple(f"axis{i}" for i in range(logits.ndim - 1))
+    signature = sharding.Signature(((*labels, None), labels[: key.ndim]), (labels,))
+    scaled = jnp.where(result.kept, result.below_best(), -jnp.inf)
+    (tokens,) = sharding.with_inferred_shardings(_draw, signature, (scaled, key))
     # A best of NaN or -inf leaves nothing to draw from, and `argmax` decides.
-    scaled = jnp.where(result.best > -jnp.inf, result.below_best(), result.logits)
+    first = result.first[..., 0]
+    return jnp.where(result.best[..., 0] > -jnp.inf, tokens.astype(first.dtype), first)
 
-    def perturbed(scaled: Array, key: Array) -> tuple[Array]:
-        def draw(key: Array) -> Array:
-            return jax.random.gumbel(key, scaled.shape[rank:], jnp.float32)
 
-        for _ in range(rank := key.ndim):
-            draw = jax.vmap(draw)
-        return (scaled + draw(key),)
+def _draw(logits: Array, key: Array) -> tuple[Array]:
+    """Draws a block by its total, and then a token in it. No logit is above 0.
 
-    labels = tuple(f"axis{i}" for i in range(logits.ndim))
-    signature = sharding.Signature((labels, labels[: key.ndim]), (labels,))
-    (noisy,) = sharding.with_inferred_shardings(perturbed, signature, (scaled, key))
-    return argmax(jnp.where(result.kept, noisy, -jnp.inf), axis=-1, implementation=implementation)
+    The usual Gumbel noise ends at 16.6, and never picks a token further below the best. Noise that
+    reaches the tail costs twice as much, so it is drawn for these two short axes alone.
+    """
+    *rows, size = logits.shape
+    length = 2 ** (size.bit_length() // 2) if isinstance(size, int) else 1
+    logits = jnp.pad(logits, [(0, 0)] * len(rows) + [(0, -size % length)], constant_values=-jnp.inf)
+    blocks = logits.reshape(*rows, logits.shape[-1] // length, length)
+    count = blocks.shape[-2]
+
+    def gumbel(key: Array) -> Array:
+        return jax.random.gumbel(key, (*rows[rank:], count + length), jnp.float32, mode="high")
+
+    for _ in range(rank := key.ndim):
+        gumbel = jax.vmap(gumbel)
+    noise = gumbel(key)
+    block = (jnp.log(jnp.exp(blocks).sum(-1)) + noise[..., :count]).argmax(-1)
+    within = jnp.take_along_axis(blocks, block[..., None, None], -2, mode="clip")[..., 0, :]
+    return (block * length + (within + noise[..., count:]).argmax(-1),)

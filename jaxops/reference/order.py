@@ -3,18 +3,28 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.numerics.ranks import float_ranks
+
 
 def sort(*, x: Array, axis: int, descending: bool) -> tuple[Array]:
     """Returns the values in order."""
-    # A descending `jnp.sort` reverses ties, which shows in the signs of zeros.
-    return (jnp.sort(jnp.flip(x, axis) if descending else x, axis, descending=descending),)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return (jnp.sort(x, axis, descending=descending),)
+    return (_in_order_of(x, x, axis, descending),)
+
+
+def _in_order_of(x: Array, payload: Array, axis: int, descending: bool) -> Array:
+    parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+    keys = [float_ranks(a) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in parts]
+    keys = [~key if descending else key for key in keys]
+    return lax.sort((*keys, payload), axis, num_keys=len(keys))[-1]
 
 
 def positions(
     *, x: Array, axis: int, descending: bool, k: int | None = None, where: Array | None = None
 ) -> tuple[Array]:
     """Returns the positions of the values in order, or of the first `k`. -1 stands for none."""
-    order = jnp.argsort(x, axis, descending=descending).astype(jnp.int32)
+    order = _in_order_of(x, lax.broadcasted_iota(jnp.int32, x.shape, axis), axis, descending)
     if where is not None:
         left_out = ~jnp.take_along_axis(jnp.broadcast_to(where, x.shape), order, axis)
         order = lax.sort((left_out, jnp.where(left_out, -1, order)), axis, num_keys=1)[1]

@@ -13,9 +13,10 @@ from jax import Array, lax
 
 from jaxops.core.backends import Passes
 from jaxops.numerics.moments import masked
+from jaxops.numerics.ranks import mirrored
 from jaxops.xla import tuning
 from jaxops.xla.order.positions import matrix_top_k
-from jaxops.xla.order.ranks import mirrored
+from jaxops.xla.passes import redo_unless
 from jaxops.xla.reductions import folding
 
 
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     partitioned: bool
     top_k: Array | None = None
     top_p: Array | None = None
+    most_kept: int | None = None  # No row's `top_k` is larger, or 0 unless the row is greedy.
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -43,17 +45,28 @@ def unsupported_reason(call: Call) -> str | None:
 
 def forward(call: Call) -> tuple[Array]:
     """Returns the cutoff, `[..., 1]`."""
-    x, tuned = call.logits, call.on_cpu and not call.partitioned
-    shortlist = _shortlist(x) if tuned else None
+    x, k = call.logits, call.top_k
+    # A shortlist as long as the bound settles every row. For one, XLA would gather sharded rows.
+    bound = None if call.on_cpu or call.partitioned else call.most_kept
+    settled = bound is not None and bound < x.shape[-1]
+    shortlist = None
+    if call.on_cpu and not call.partitioned:
+        shortlist = _shortlist(x)
+    elif not call.partitioned and k is not None:
+        shortlist = matrix_top_k(x, bound if bound and settled else tuning.SHORTLIST)
+    search = functools.partial(_highest_cutoff, x, shortlist, call.on_cpu, settled)
+
     least = jnp.full((*x.shape[:-1], 1), -jnp.inf, x.dtype)
-    if (k := call.top_k) is not None:
-        allowed = jnp.where(k > 0, x.shape[-1] - k, -1).astype(x.dtype)
-        least = _highest_cutoff(x, None, allowed, shortlist)
+    if k is not None and shortlist is not None and settled:
+        last = jnp.take_along_axis(shortlist[0], jnp.broadcast_to(k - 1, least.shape), -1)
+        least = jnp.where(k > 0, last, least)
+    elif k is not None:
+        least = search(None, jnp.where(k > 0, x.shape[-1] - k, -1).astype(x.dtype))
     if (p := call.top_p) is not None:
         weights = call.weights if k is None else jnp.where(x < least, 0, call.weights)
-        weights = lax.optimization_barrier(weights)
+        weights = lax.optimization_barrier(weights) if call.on_cpu else weights
         allowed = jnp.where(p < 1, (1 - p) * weights.sum(-1, keepdims=True), -1)
-        least = jnp.maximum(least, _highest_cutoff(x, weights, allowed, shortlist))
+        least = jnp.maximum(least, search(weights, allowed))
     return (least,)
 
 
@@ -80,18 +93,30 @@ def _shortlist(x: Array) -> tuple[Array, Array]:
 
 
 def _highest_cutoff(
-    x: Array, weights: Array | None, allowed: Array, shortlist: tuple[Array, Array] | None
+    x: Array,
+    shortlist: tuple[Array, Array] | None,
+    on_cpu: bool,
+    settled: bool,
+    weights: Array | None,
+    allowed: Array,
 ) -> Array:
-    """Returns the highest logit below which the weights sum to at most `allowed`, else -inf."""
+    """Returns the highest logit below which the weights sum to at most `allowed`, else -inf.
+
+    If it is `settled`, any that is not above the shortlist's last counts as -inf too.
+    """
+    tuned = on_cpu and shortlist is not None
 
     def total(below: Array, inclusive: bool = False) -> Array:
+        less = jnp.less_equal if inclusive else jnp.less
+
         def term(part: folding.Part) -> Array:
-            chosen = (jnp.less_equal if inclusive else jnp.less)(part.take(x), part.take(below))
+            chosen = less(part.take(x), part.take(below))
             own = jnp.ones((), x.dtype) if weights is None else part.take(weights)
             return masked(jnp.where(chosen, own, 0), part.fresh)
 
-        if shortlist is None:
-            return jnp.where(x < below, 1 if weights is None else weights, 0).sum(-1, keepdims=True)
+        if not tuned:
+            own = 1 if weights is None else weights
+            return jnp.where(less(x, below), own, 0).sum(-1, keepdims=True)
         terms = [term(part) for part in folding.cut(x, x.ndim - 1, stored=True)]
         return folding.finish(folding.pairwise(jnp.add, terms), x.ndim).sum(-1, keepdims=True)
 
@@ -105,6 +130,8 @@ def _highest_cutoff(
         between = (last < best)[..., None, :] & (best[..., None, :] < best[..., None])
         tails = total(last, inclusive=True) + jnp.where(between, own[..., None, :], 0).sum(-1)
         low = jnp.where((last < best) & (tails <= allowed), best, low).max(-1, keepdims=True)
+        if settled:
+            return low
         high = jnp.maximum(low, last)
 
     def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -113,11 +140,17 @@ def _highest_cutoff(
         fits = total(_from_rank(middle, x.dtype)) <= allowed
         return jnp.where(fits, middle, low), jnp.where(fits, high, jnp.maximum(middle - 1, low))
 
+    def every_bit() -> tuple[Array, Array]:
+        # A loop of unknown length would wait for the host at each step.
+        return lax.fori_loop(0, 8 * x.itemsize, lambda _, bounds: narrow(bounds), bounds)
+
     bounds = _rank(low), _rank(jnp.where(allowed >= 0, high, low))
-    if shortlist is None:  # A loop of unknown length would wait for the host at each step.
-        bounds = lax.fori_loop(0, 8 * x.itemsize, lambda _, bounds: narrow(bounds), bounds)
-    else:
+    if tuned:
         bounds = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), narrow, bounds)
+    elif shortlist is None:
+        bounds = every_bit()
+    else:
+        bounds = redo_unless(bounds[0] >= bounds[1], bounds, every_bit)
     return _from_rank(bounds[0], x.dtype)
 
 

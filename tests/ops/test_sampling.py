@@ -96,7 +96,13 @@ def test_float64(x64, rng):
 
 def test_the_form_for_an_accelerator(monkeypatch, rng):
     retarget(monkeypatch, platform="other")
-    check_rows(*draw_rows(rng, 333))
+    jax.clear_caches()
+    logits, options = draw_rows(rng, 333)
+    check_rows(logits, options)
+    # A top_k that is known settles every row from one shortlist.
+    known = options | {"top_k": rng.choice([1, 5, 64], len(logits))}
+    expected = jaxops.filter_logits(logits, **known, implementation="reference")
+    np.testing.assert_array_equal(jaxops.filter_logits(logits, **known), expected)
 
 
 @both
@@ -157,6 +163,15 @@ def test_draws_follow_the_filtered_softmax(per_row):
     expected = np.sqrt(probabilities) * (probabilities > 0.01)
     np.testing.assert_allclose(shares, expected / expected.sum(), atol=4 * 0.5 / count**0.5)
     assert shares[2] == 0
+
+
+def test_draws_reach_a_long_tail():
+    logits = np.full(100_001, -17.5, "f")
+    logits[77] = 0
+    draw = lambda keys: jax.vmap(jaxops.sample, (0, None))(keys, logits)  # noqa: E731
+    tokens = np.ravel(jax.lax.map(draw, jax.random.split(KEY, (20, 1000))))
+    expected = len(tokens) * 1e5 * np.exp(-17.5)  # About 50.
+    assert abs((tokens != 77).sum() - expected) < 4 * expected**0.5
 
 
 def test_equal_bfloat16_logits_are_equally_likely():

@@ -9,10 +9,13 @@ from jax import Array, lax
 
 from jaxops.core.backends import Passes
 from jaxops.numerics.moments import masked
+from jaxops.numerics.ranks import mirrored, ranks
 from jaxops.xla import tuning
-from jaxops.xla.order.ranks import mirrored, ranks
+from jaxops.xla.passes import largest_in_batch
 
 _LEFT_OUT = np.iinfo(np.int32).min
+# The types that a GPU's top-k reads as they are.
+_NATIVE = (jnp.float32, jnp.bfloat16)
 
 
 class Call(NamedTuple):
@@ -47,6 +50,8 @@ def forward(call: Call) -> tuple[Array]:
     where = None
     if call.where is not None:
         where = jnp.moveaxis(jnp.broadcast_to(call.where, call.x.shape), call.axis, -1)
+    if not call.on_cpu and where is None and call.descending and x.dtype in _NATIVE:
+        return (jnp.moveaxis(_native(x, k), -1, call.axis),)
     best, at = _select(x, where, k, call.descending, call.on_cpu)
     return (
         jnp.moveaxis(at if where is None else masked(at, best != _LEFT_OUT, -1), -1, call.axis),
@@ -60,6 +65,16 @@ def _in_order(rank: Array) -> Array:
         return lax.sort(keys, is_stable=False).astype(jnp.int32)
 
 
+def _native(x: Array, k: int) -> Array:
+    """Uses XLA's top-k on `x` itself, unless it holds a NaN or -0, which that orders otherwise."""
+    unusual = jnp.isnan(x) | ((x == 0) & jnp.signbit(x))
+    return lax.cond(
+        largest_in_batch(unusual),
+        lambda: _select(x, None, k, largest=True, on_cpu=False)[1],
+        lambda: lax.top_k(x, k)[1],
+    )
+
+
 def _select(
     x: Array, where: Array | None, k: int, largest: bool, on_cpu: bool
 ) -> tuple[Array, Array]:
@@ -70,16 +85,16 @@ def _select(
 
     size = x.shape[-1]
     # No more candidates than blocks.
-    length = next((n for n in tuning.TOP_K_BLOCKS if on_cpu and k * n * n <= 2 * size), None)
+    length = next((n for n in tuning.TOP_K_BLOCKS if k * n * n <= 2 * size), None)
     if length is None:
-        return _highest(ranked(x, where), k)
+        return _highest(ranked(x, where), k, on_cpu)
     whole = size - size % length
     blocks = jax.tree.map(lambda a: a[..., :whole].reshape(*x.shape[:-1], -1, length), (x, where))
-    chosen = lax.sort(_highest(ranked(*blocks).max(-1), k)[1], is_stable=False)
+    chosen = lax.sort(_highest(ranked(*blocks).max(-1), k, on_cpu)[1], is_stable=False)
     at = lax.collapse(chosen[..., None] * length + lax.iota(jnp.int32, length), -2)
     rest = jnp.broadcast_to(jnp.arange(whole, size, dtype=jnp.int32), (*x.shape[:-1], size - whole))
     at = jnp.concatenate([at, rest], -1)
-    best, among = _highest(ranked(*jax.tree.map(lambda a: _take(a, at), (x, where))), k)
+    best, among = _highest(ranked(*jax.tree.map(lambda a: _take(a, at), (x, where))), k, on_cpu)
     return best, _take(at, among)
 
 
@@ -87,8 +102,13 @@ def _take(x: Array, at: Array) -> Array:
     return jnp.take_along_axis(x, at, -1, mode="promise_in_bounds")
 
 
-def _highest(rank: Array, k: int) -> tuple[Array, Array]:
-    """XLA's top-k follows the total order of float32, in which each pattern of bits has a place."""
+def _highest(rank: Array, k: int, on_cpu: bool) -> tuple[Array, Array]:
+    """A CPU's top-k follows the total order of float32, where each pattern of bits has a place."""
+    if (
+        not on_cpu
+    ):  # Some patterns are NaNs, which corrupt a GPU's results before jax 0.12.1.
+        best, at = lax.top_k(rank, k)
+        return best, at
     at = matrix_top_k(lax.bitcast_convert_type(mirrored(rank), jnp.float32), k)[1]
     return _take(rank, at), at
 

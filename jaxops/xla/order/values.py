@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.backends import Passes
-from jaxops.xla.order.ranks import mirrored
+from jaxops.numerics.ranks import mirrored
 from jaxops.xla.passes import largest_in_batch
 
 
@@ -35,17 +35,17 @@ def forward(call: Call) -> tuple[Array]:
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.itemsize}"))
     keys = lax.optimization_barrier(mirrored(jnp.where(x != x, jnp.iinfo(bits.dtype).max, bits)))
 
-    def values(keys: Array) -> Array:
-        return lax.bitcast_convert_type(mirrored(keys), x.dtype)
-
-    def as_floats(keys: Array) -> Array:
-        return mirrored(lax.bitcast_convert_type(lax.sort(values(keys)), keys.dtype))
+    def keeping_ties(keys: Array) -> Array:
+        negative = keys == -1
+        keys, negative = lax.sort((jnp.where(negative, 0, keys), negative), num_keys=1)
+        return jnp.where(negative, -1, keys)
 
     # The two zeros are equal and must keep their order, but their keys are -1 and 0.
     both_zeros = largest_in_batch(keys == 0) & largest_in_batch(keys == -1)
-    keys = _if(both_zeros, as_floats, keys)
+    keys = _if(both_zeros, keeping_ties, keys)
     keys = _if(~both_zeros, lambda keys: lax.sort(keys, is_stable=False), keys)
-    return (jnp.moveaxis(values(keys)[..., ::step], -1, call.axis),)
+    values = lax.bitcast_convert_type(mirrored(keys), x.dtype)
+    return (jnp.moveaxis(values[..., ::step], -1, call.axis),)
 
 
 def _if(needed: Array, function: Callable[[Array], Array], x: Array) -> Array:

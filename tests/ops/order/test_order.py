@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.support import check_transformation
+from tests.support import check_transformation, retarget
 
 both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan]
@@ -18,7 +18,9 @@ def draw(rng, shape, dtype):
     """Has many ties, and every special value of the type."""
     x = rng.integers(-40, 40, shape).astype(dtype)
     if jnp.issubdtype(x.dtype, jnp.floating):
-        special = np.array([*SPECIAL, jnp.finfo(dtype).max, jnp.finfo(dtype).tiny], dtype)
+        limits = jnp.finfo(dtype)
+        subnormal = float(limits.smallest_subnormal) * np.array([3, 1, -2])
+        special = np.array([*SPECIAL, limits.max, limits.tiny, *subnormal], dtype)
     else:
         special = np.array(
             [0, 1] if x.dtype == bool else [np.iinfo(dtype).min, np.iinfo(dtype).max], dtype
@@ -100,6 +102,35 @@ def test_top_k(dtype, size, k, masked, largest, implementation, rng):
     bounds = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     worst = x.dtype.type(bounds[not largest])
     assert_same(values, np.where(expected < 0, worst, np.take_along_axis(x, expected, 1)))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_top_k_on_an_accelerator_keeps_nan_from_xla(masked, monkeypatch, rng):
+    retarget(monkeypatch, platform="other")
+    given, top_k = [], jax.lax.top_k
+
+    def watched(x, k):
+        jax.debug.callback(lambda x: given.append(np.isnan(x).any()), x)
+        return top_k(x, k)
+
+    monkeypatch.setattr(jax.lax, "top_k", watched)
+    x = draw(rng, (3, 1031), np.float32)
+    where = rng.random(x.shape) < 0.01 if masked else True
+    for each in (x, np.copysign(0, x), np.nan_to_num(x) + 0):
+        at = jaxops.top_k(each, 16, where=where if masked else None).indices
+        np.testing.assert_array_equal(at, in_order(each, 1, True, where)[:, :16])
+    jax.effects_barrier()
+    assert given
+    assert not any(given)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "complex64"])
+def test_subnormal_numbers_are_in_order(dtype, implementation, x64):
+    x = (np.array([3, 0, -0.0, 1, -2]) * float(jnp.finfo(dtype).smallest_subnormal)).astype(dtype)
+    at = jaxops.argsort(x, implementation=implementation)
+    assert at.tolist() == [4, 1, 2, 3, 0]
+    assert np.asarray(jaxops.sort(x, implementation=implementation)).tobytes() == x[at].tobytes()
 
 
 @pytest.mark.parametrize("name", ["vmap", "grad", "hessian"])
