@@ -50,6 +50,9 @@ def cumulative_sum(
 ) -> Array:
     """Returns the running totals along an axis. Half-precision numbers accumulate in float32.
 
+    As in NumPy, a total never falls at a positive element and stays put at a zero. The GPU kernel
+    may miss that by a rounding error.
+
     Args:
         x: an array of any numeric or boolean type.
         axis: the axis to sum along. A vector needs none.

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.backends import Passes
 from jaxops.core.sharding import vary_like
+from jaxops.numerics.scans import BLOCK, running_totals
 from jaxops.xla import tuning
-from jaxops.xla.reductions.folding import pairwise
 
 
 class Call(NamedTuple):
@@ -39,8 +39,8 @@ def forward(call: Call) -> tuple[Array]:
     x, axis = call.x, call.axis
     columns = lax.optimization_barrier(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
     wide = accumulation_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
-    by_rows = columns.shape[2] >= tuning.SCANNED_ROW and columns.shape[1] > tuning.SCANNED_BLOCK
-    totals = _row_by_row(columns) if by_rows else _by_blocks(columns.astype(wide))
+    by_rows = columns.shape[2] >= tuning.SCANNED_ROW and columns.shape[1] > BLOCK
+    totals = _row_by_row(columns) if by_rows else running_totals(columns.astype(wide), 1)
     # A consumer's fusion would take in the additions, and store each of their terms.
     return (lax.optimization_barrier(totals.astype(x.dtype)).reshape(x.shape),)
 
@@ -62,22 +62,6 @@ def _row_by_row(x: Array) -> Array:
         wide = jnp.float64 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
         first = vary_like((jnp.zeros_like(x[:, :1], wide), jnp.zeros_like(x)), x)
         return lax.scan(step, first, lax.iota(jnp.int32, x.shape[1]))[0][1]
-
-
-def _by_blocks(x: Array) -> Array:
-    """Adds the running total of the earlier blocks to that within each block, along axis 1."""
-    (outer, size, inner), length = x.shape, min(tuning.SCANNED_BLOCK, x.shape[1])
-    blocks = jnp.pad(x, [(0, 0), (0, -size % length), (0, 0)]).reshape(outer, -1, length, inner)
-    steps, zero = jnp.arange(length)[:, None], x.dtype.type(0)
-    terms = [jnp.where(steps >= i, blocks[:, :, i, None], zero) for i in range(length)]
-    totals = pairwise(jnp.add, terms)
-    if size > length:
-        sums = pairwise(jnp.add, [blocks[:, :, i] for i in range(length)])
-        earlier = _by_blocks(
-            lax.optimization_barrier(jnp.pad(sums[:, :-1], [(0, 0), (1, 0), (0, 0)]))
-        )
-        totals += lax.optimization_barrier(earlier)[:, :, None]
-    return lax.collapse(totals, 1, 3)[:, :size]
 
 
 PASSES = Passes(Call, forward, backward, unsupported_reason)

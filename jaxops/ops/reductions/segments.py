@@ -25,6 +25,7 @@ from jaxops.ops.reductions.arguments import axis_labels, read_slices
 from jaxops.ops.reductions.extremes import ValuesAndIndices
 from jaxops.ops.reductions.reduce_tensor import REDUCTIONS, read_index_dtype, value_dtype
 from jaxops.reference.reductions import segments as reference
+from jaxops.xla.reductions import segments as xla
 
 
 def _layout(x: Array, indexed: bool) -> Layout:
@@ -32,7 +33,7 @@ def _layout(x: Array, indexed: bool) -> Layout:
     return {"x": labels, "ids": (None,)}, [labels] * (1 + indexed)
 
 
-_OP = Op(reference.reduce, _layout)
+_OP = Op(reference.reduce, _layout, {"xla": xla.PASSES})
 
 
 @accepts_foreign
@@ -48,7 +49,8 @@ def segment_reduce(
 ) -> Array | ValuesAndIndices:
     """Reduces the rows of `x` that share an id, with the ops and types of `reduce_tensor`.
 
-    An empty segment gives the op's identity, or 0 for AVG, at the index -1.
+    An empty segment gives the op's identity, or 0 for AVG, at the index -1. Sums accumulate in
+    float64, so their error does not grow with the number of rows.
 
     Args:
         x: `[rows, ...]`.
@@ -57,7 +59,7 @@ def segment_reduce(
         num_segments: the length of the result.
         indices: "flattened_indices" also returns the row of `x` that wins, the first in a tie.
         indices_are_sorted: promises that the ids never fall, which may be faster.
-        implementation: "xla" or "reference", which are the same.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> x, ids = jnp.array([1.0, 3.0, 8.0, jnp.nan]), [0, 0, 2, -1]

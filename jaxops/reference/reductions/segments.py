@@ -12,7 +12,7 @@ from jaxops.core.casts import saturate
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import with_current_settings
 from jaxops.numerics.moments import masked
-from jaxops.numerics.reductions import MAX, MIN, MULTIPLY, SUM, Reduction
+from jaxops.numerics.reductions import ADD, MAX, MIN, MULTIPLY, SUM, Reduction
 
 
 def reduce(
@@ -61,6 +61,29 @@ def _by_row(vector: Array, like: Array) -> Array:
 
 
 def _scatter(reduction: Reduction, terms: Array, ids: Array, count: int, in_order: bool) -> Array:
+    if reduction.operator == ADD and terms.dtype in (jnp.float32, jnp.complex64):
+        return _sums(terms, ids, count, in_order)
+    return _in_own_type(reduction, terms, ids, count, in_order)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _sums(terms: Array, ids: Array, count: int, in_order: bool) -> Array:
+    """A scatter adds one row at a time, so its error in float32 grows with their number."""
+    with jax.enable_x64(True):
+        wide = terms.astype(jnp.promote_types(terms.dtype, jnp.float64))
+        return _in_own_type(SUM, wide, ids, count, in_order).astype(terms.dtype)
+
+
+@_sums.defjvp
+def _(count: int, in_order: bool, operands: Any, tangents: Any) -> tuple[Array, Array]:
+    # The tangent transposes to a gather, which needs no more digits.
+    rest = operands[1], count, in_order
+    return _sums(operands[0], *rest), _in_own_type(SUM, tangents[0], *rest)
+
+
+def _in_own_type(
+    reduction: Reduction, terms: Array, ids: Array, count: int, in_order: bool
+) -> Array:
     totals = vary_like(jnp.full((count, *terms.shape[1:]), reduction.identity(terms.dtype)), terms)
     combine = getattr(totals.at[ids], reduction.operator.name)
     return combine(terms, mode="drop", indices_are_sorted=in_order, wrap_negative_indices=False)

@@ -51,6 +51,15 @@ def test_what_is_not_finite_never_spreads_back(axis):
         np.testing.assert_array_equal(jaxops.cumulative_sum(x, axis=axis), x.cumsum(axis))
 
 
+@both
+@pytest.mark.parametrize(("size", "lowest"), [(4000, 0), (70_001, 0), (4000, -0.3)])
+def test_a_total_moves_as_its_term_does(size, lowest, implementation, rng):
+    x = (rng.uniform(lowest, 1, size) ** 9 * (rng.random(size) < 0.5) / size).astype("f")
+    steps = np.diff(jaxops.cumulative_sum(x, implementation=implementation), prepend=0)
+    assert (steps * np.sign(x) >= 0).all()
+    assert not steps[x == 0].any()
+
+
 def test_small_terms_count_beside_a_large_total():
     x = np.ones((2000, 512), "f")
     x[0] = 2**25
@@ -139,6 +148,23 @@ def test_hard_segments(x, op, expected):
     actual = jaxops.segment_reduce(x, np.zeros(len(x), np.uint8), op, num_segments=1)
     assert actual.dtype == jaxops.reduce_tensor(x, op).dtype
     assert_each_close(actual.astype("f"), np.array([expected], float))
+
+
+@both
+@pytest.mark.parametrize("op", ["ADD", "AVG", "NORM2"])
+def test_a_long_segment_keeps_its_digits(op, implementation):
+    x, ids = np.full(2_000_003, 0.3, "f"), (np.arange(2_000_003) % 1000 == 0).astype(np.int32)
+    options = {"num_segments": 3, "implementation": implementation}
+    actual, _ = jax.vjp(lambda x: jaxops.segment_reduce(x, ids, op, **options), x)
+    assert_each_close(actual, np.array([FORMULAS[op](x[ids == i].astype(float)) for i in range(3)]))
+
+
+@pytest.mark.parametrize("name", ["vmap_grad", "grad_vmap"])
+def test_segments_of_many_blocks(name, rng):
+    x, ids = rng.normal(size=(5000, 15)).astype("f"), rng.integers(-1, 5, 5000)
+    ours = lambda x: jaxops.segment_reduce(x, ids, "avg", num_segments=4)  # noqa: E731
+    expected = lambda x: jnp.stack([x[ids == i].mean(0) for i in range(4)])  # noqa: E731
+    check_transformation(name, ours, expected, x)
 
 
 def test_the_norm_of_zeros_has_a_gradient_of_zero():
