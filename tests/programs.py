@@ -226,13 +226,19 @@ PRODUCERS = {
     "elementwise": (lambda a, _: jnp.tanh(a / 4), lambda b, t: [(b, t, WIDTH), (1,)]),
     "pairwise": (lambda a, b: a - b, lambda b, t: [(b, 1, WIDTH), (t, WIDTH)]),
 }
+# Each is lowered apart from its caller, and yet XLA may fuse the two.
+HELPERS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "scan": lambda op: lambda x: jax.tree.map(lambda y: y[0], lax.map(op, x[None])),
+}
 # The float32 copies of the input that docs/reductions.md owns up to before jax 0.12.
 EXTRA_COPIES = {"layer_norm": 2, "rms_norm": 1, "logsumexp": 1, "norminf": 1, "rope": 1}
 
 
-def check_program(name, dtype, place=lambda arrays: arrays):
+def check_program(name, dtype, place=lambda arrays: arrays, helper=lambda op: op):
     """Checks the op `name` in a program that is drawn from a seed of its own."""
-    ours, stock = OPS[name]
+    ours, stock = map(helper, OPS[name])
     rng = np.random.default_rng(zlib.crc32(f"{name} {dtype}".encode()))
     producer, shapes = PRODUCERS[rng.choice(list(PRODUCERS))]
     batch, steps = 8 * int(rng.integers(4, 7)), int(rng.integers(257, 400))
@@ -263,7 +269,7 @@ def check_program(name, dtype, place=lambda arrays: arrays):
 
     rounded = np.asarray(jax.jit(producer)(*arrays)).astype(np.float64)
     with jax.enable_x64(True):
-        expected = jax.jit(functools.partial(program, stock, as_rounded))(
+        expected = jax.jit(functools.partial(program, OPS[name][1], as_rounded))(
             *(x.astype(float) for x in arrays)
         )
     for kind in (forward, lambda op, *xs: program(op, producer, *xs)):

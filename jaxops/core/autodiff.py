@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
@@ -35,6 +35,7 @@ def differentiable(
     backward: Backward | None,
     differentiable_forward: Function,
     names: Sequence[str] = (),
+    batch_axes: Sequence[int | None] | None = None,
 ) -> Function:
     """Joins an opaque forward and backward pass into a function that every transformation takes.
 
@@ -43,6 +44,9 @@ def differentiable(
         backward: the backward pass, or None to derive it from `differentiable_forward`.
         differentiable_forward: computes the same as `forward`, in plain JAX.
         names: what a policy of `jax.checkpoint` calls the first outputs.
+        batch_axes: for each operand and then each output, its axis of independent examples, which
+            may have any size; None for an operand that they share. `vmap` merges its own axis into
+            that one, so a shared operand gets one gradient, and not one for each example.
 
     None of them may close over a traced value.
     """
@@ -61,6 +65,10 @@ def differentiable(
             )
             if backward is None:
                 return _put([None] * len(outputs), smooth, passes.push(known, live))
+            axes = None
+            if batch_axes is not None:
+                moving = [t is not None for t in tangents]
+                axes = (*batch_axes, *_pick(batch_axes[: len(arrays)], moving))
             d_outputs = _tangent_p.bind(
                 *known,
                 *live,
@@ -68,6 +76,7 @@ def differentiable(
                 pull=passes.pull,
                 num_known=len(known),
                 like=tuple(_pick(range(len(arrays), len(known)), smooth)),
+                batch_axes=axes,
             )
             return _put([None] * len(outputs), smooth, d_outputs)
 
@@ -181,7 +190,7 @@ def _jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -
 
 
 # Its operands are `num_known` values, then the tangents in which it is linear. Its results have
-# the types of the known values at the positions `like`.
+# the types of the known values at the positions `like`. `batch_axes` has an entry for each operand.
 _tangent_p = Primitive("jaxops_tangent")
 _tangent_p.multiple_results = True
 
@@ -216,7 +225,19 @@ def _batch(
     pull: Any,
     num_known: int,
     like: tuple[int, ...],
+    batch_axes: tuple[int | None, ...] | None,
 ) -> tuple[Sequence[Array], list[int]]:
+    if batch_axes is not None and _should_merge(operands, axes, batch_axes, num_known):
+        moved = jax.vmap(lambda *xs: xs, tuple(axes), batch_axes)(*operands)
+        merged = (
+            x if a is None else lax.collapse(x, a, a + 2)
+            for x, a in zip(moved, batch_axes, strict=True)
+        )
+        results = _tangent_p.bind(
+            *merged, push=push, pull=pull, num_known=num_known, like=like, batch_axes=batch_axes
+        )
+        split = [y.reshape(moved[i].shape) for y, i in zip(results, like, strict=True)]
+        return split, [batch_axes[i] or 0 for i in like]
     # A broadcast tangent transposes to the sum that a shared operand needs.
     in_front = [i >= num_known or i in like for i in range(len(operands))]
     moved = jax.vmap(lambda *xs: _pick(xs, in_front), tuple(axes))(*operands)
@@ -227,8 +248,26 @@ def _batch(
         pull=jax.vmap(pull, (known_axes, 0)),
         num_known=num_known,
         like=like,
+        batch_axes=None,
     )
     return results, [0] * len(results)
+
+
+def _should_merge(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    batch_axes: Sequence[int | None],
+    num_known: int,
+) -> bool:
+    """Tells whether a shared operand has a tangent, and `vmap` maps the examples alone."""
+    for x, mapped, own in zip(operands, axes, batch_axes, strict=True):
+        if own is None and mapped is not None:
+            return False
+        if own is not None:
+            spec = jax.typeof(x).sharding.spec
+            if spec[own + (mapped is not None and mapped <= own)] is not None:
+                return False  # An Explicit mesh cannot split the inner one of two merged axes.
+    return None in batch_axes[num_known:]
 
 
 _tangent_p.def_impl(_evaluate)

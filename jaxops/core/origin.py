@@ -3,6 +3,9 @@
 XLA never stores the elementwise code before a formula such as `jnp.sum(x * x)`: it computes `x`
 as it reads. A lowering with a barrier, a branch or a loop makes it store `x`, and for a pairwise
 difference that is gigabytes. Only the program around the op shows which case holds.
+
+Only reductions ask, since their result is small. JAX lowers a helper's `jit`, `scan` or
+`checkpoint` apart from its caller, so its arguments may be anything, and count as the worst.
 """
 
 import enum
@@ -31,7 +34,7 @@ class Origin(enum.Enum):
 
     STORED = enum.auto()  # It is in memory, or can take the place of a temporary as large.
     DERIVED = enum.auto()  # It is computed, element by element, from arguments about as large.
-    EXPANDED = enum.auto()  # It is computed from arrays that are all much smaller.
+    EXPANDED = enum.auto()  # It is computed from arrays that are all much smaller, or it may be.
 
 
 def origin_of(value: Any, functions: Any) -> Origin:
@@ -48,6 +51,8 @@ def origin_of(value: Any, functions: Any) -> Origin:
         if isinstance(value.owner, ir.Block):
             if calls:
                 pending.append((calls[-1].operands[ir.BlockArgument(value).arg_number], calls[:-1]))
+            elif _is_helper(value.owner.owner.operation):
+                computed = True
             else:
                 large_source = True
             continue
@@ -68,6 +73,13 @@ def origin_of(value: Any, functions: Any) -> Origin:
     if not computed:
         return Origin.STORED
     return Origin.DERIVED if large_source else Origin.EXPANDED
+
+
+def _is_helper(op: Any) -> bool:
+    """Tells whether XLA may fuse code into the body of `op`. A loop's operands are stored."""
+    if op.name == "func.func":
+        return ir.StringAttr(op.attributes["sym_name"]).value != "main"
+    return op.name.endswith("manual_computation")
 
 
 def _size(value: Any) -> int:

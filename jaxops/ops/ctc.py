@@ -24,7 +24,7 @@ from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Op, Saving
 from jaxops.core.sharding import vary_like
-from jaxops.core.tracing import compiled
+from jaxops.core.tracing import compiled_inline
 from jaxops.numerics import reductions
 from jaxops.ops.reductions.canonical import reduce
 from jaxops.ops.sequence_batch import (
@@ -193,7 +193,7 @@ def _with_labels(batch: _Batch, labels: Any, counts: Any, blank: int) -> _Batch:
     return batch._replace(labels=labels, label_lengths=counts)
 
 
-@compiled
+@compiled_inline
 def _ctc(
     batch: _Batch,
     *,

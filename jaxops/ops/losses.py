@@ -15,7 +15,7 @@ from jaxops.core.casts import nan_unless, saturate
 from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
-from jaxops.core.tracing import compiled
+from jaxops.core.tracing import compiled, compiled_inline
 from jaxops.numerics.entropy import Statistics, join_shards
 from jaxops.ops.attention.validation import read_soft_cap
 from jaxops.ops.linear import read_layer
@@ -36,7 +36,7 @@ class _Targets(NamedTuple):
 
 
 def _layout(labels: Array) -> Layout:
-    rows = tuple(f"row{axis}" for axis in range(labels.ndim))
+    rows = tuple(f"row{axis}" if axis else "batch" for axis in range(labels.ndim))
     operands = {
         **dict.fromkeys(("logits", "x"), (*rows, None)),
         **dict.fromkeys(("bias", "classes"), ("class",)),
@@ -206,7 +206,7 @@ def _read_factor(given: Any, name: str, most: float = math.inf) -> Any:
     return float(known) or None
 
 
-@compiled
+@compiled_inline
 def _cross_entropy(
     logits: Array,
     targets: _Targets,
@@ -230,6 +230,10 @@ def _linear_cross_entropy(
     soft_cap: float | None,
     implementation: Implementation | None,
 ) -> Array:
+    if x.ndim == 1:  # `vmap` needs a batch axis to merge its own into.
+        batch = targets._replace(labels=targets.labels[None])
+        settings: Any = {"soft_cap": soft_cap, "implementation": implementation}
+        return _linear_cross_entropy(x[None], weight, bias, batch, **settings)[0]
     size = weight.shape[0]
     classes = jnp.arange(size, dtype=jnp.int32)
     operands = {"x": x, "weight": weight, "bias": bias, "classes": classes}

@@ -19,7 +19,7 @@ from jaxops.core.arguments import (
 from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
-from jaxops.core.tracing import compiled_inline
+from jaxops.core.tracing import compiled
 from jaxops.numerics.moments import lowered_to_float
 from jaxops.ops.reductions.arguments import (
     Axis,
@@ -200,7 +200,7 @@ def _read_parameter(parameter: ArrayLike | None, name: str, slices: Slices) -> A
     return at_rank(parameter, x.ndim)
 
 
-@compiled_inline
+@compiled
 def _normalize(
     x: Array,
     scale: Array | None,

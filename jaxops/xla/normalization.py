@@ -1,7 +1,7 @@
 """Layer norm and RMS norm, and their backward pass, with no intermediate of the input's size.
 
-An input that lies in memory is read by separate passes, which rescale it only if they must. Any
-other goes through one chain that always rescales, which XLA fuses with the code around it.
+A forward pass over many slices is one chain that always rescales, which XLA fuses with the code
+around it. Otherwise the input is stored and read by separate passes, which seldom rescale.
 """
 
 import functools
@@ -14,7 +14,6 @@ from jax import Array, lax
 
 from jaxops.core.autodiff import Operands
 from jaxops.core.backends import Passes
-from jaxops.core.origin import Origin
 from jaxops.core.tracing import outlined
 from jaxops.numerics.moments import average, count, masked, root_of, squares_are_in_range
 from jaxops.xla import tuning
@@ -32,7 +31,6 @@ class Call(NamedTuple):
     on_cpu: bool
     partitioned: bool
     exported: bool
-    origin: Origin
     wanted: frozenset[str]
     scale: Array | None = None
     bias: Array | None = None
@@ -41,8 +39,8 @@ class Call(NamedTuple):
     @property
     def in_passes(self) -> bool:
         slices = math.prod(n for a, n in enumerate(self.x.shape) if a not in self.axes)
-        stored = self.origin is Origin.STORED or slices < tuning.FEWEST_FUSED_SLICES
-        return self.on_cpu and stored and self.x.size >= tuning.SMALLEST_TUNED
+        fuses = tuning.XLA_FUSES_PASSES and slices >= tuning.FEWEST_FUSED_SLICES and not self.wanted
+        return self.on_cpu and not fuses and self.x.size >= tuning.SMALLEST_TUNED
 
 
 def forward(call: Call) -> tuple[Array, ...]:

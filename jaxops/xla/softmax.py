@@ -31,22 +31,18 @@ class Call(NamedTuple):
     origin: Origin
     where: Array | None = None
 
-    @property
-    def stored(self) -> bool:
-        """Whether a barrier on `x` costs nothing."""
-        return self.on_cpu and self.origin is Origin.STORED
-
 
 def forward(call: Call) -> tuple[Array]:
     """Returns the result of `kind`."""
     x, where, kind, axes = call.x, call.where, call.kind, call.axes
-    if kind == "logsumexp" and call.stored and not call.partitioned and folds_well(x, axes):
+    stored = call.on_cpu and call.origin is Origin.STORED and not call.partitioned
+    if kind == "logsumexp" and stored and folds_well(x, axes):
         peak, log_total = folded_statistics(x, where, axes)
         return (jnp.where(peak == jnp.inf, jnp.inf, peak + log_total),)
-    x = next(separate_copies(x, call.stored))  # Hides a concatenation from `floored`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     limits = jnp.finfo(logits.dtype)
-    peak = floored(lax.max, logits, axes, limits.min, call.on_cpu)
+    # Each element gets the floor, since `x` may be a concatenation.
+    peak = floored(lax.max, jnp.maximum(logits, limits.min), axes, limits.min, call.on_cpu)
     if kind == "logsumexp":
         # With a finite peak, +inf gives an infinite sum, and a slice of -inf a sum of 0.
         peak = jnp.minimum(peak, limits.max)

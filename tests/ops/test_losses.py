@@ -175,6 +175,26 @@ def test_the_logits_are_never_held(dtype):
     assert temporaries(jax.value_and_grad(total, (0, 1)), x, weight, labels) < 200 * 2**20
 
 
+@pytest.mark.parametrize("rows", [(200,), (20, 10)])
+def test_a_weight_that_vmap_shares_gets_one_gradient(rows):
+    def total(x, weight, labels):
+        return jax.vmap(jaxops.linear_cross_entropy, (0, None, 0))(x, weight, labels).sum()
+
+    x, weight = (jax.ShapeDtypeStruct((*n, 576), jnp.float32) for n in (rows, [49152]))
+    assert temporaries(jax.grad(total, (0, 1)), x, weight, np.zeros(rows, "i")) < 4 * weight.size
+
+
+def test_gradients_through_two_maps(rng):
+    x, labels = draw(rng, (3, 5, 4), 9)
+    over_tokens = jax.vmap(jaxops.linear_cross_entropy, (0, None, 0))
+    check(
+        lambda x, w: jax.vmap(over_tokens, (1, None, 1), 1)(x, w, labels),
+        lambda x, w: linear_by_definition(x, w, labels),
+        x,
+        rng.normal(size=(9, 4)).astype("f"),
+    )
+
+
 def test_nor_are_they_in_forward_mode():
     def tangent(x, weight, labels):
         return jax.jvp(lambda x: jaxops.linear_cross_entropy(x, weight, labels), [x], [x])

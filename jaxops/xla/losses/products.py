@@ -18,6 +18,7 @@ from jaxops.core.casts import rounded
 from jaxops.numerics.entropy import Statistics, capped
 from jaxops.xla import tuning
 from jaxops.xla.losses.logits import logit_gradient, statistics, upstream
+from jaxops.xla.passes import largest_in_batch
 
 Carry = TypeVar("Carry")
 # On an accelerator each step is a round of launches and a wait. Its logits take 128 MiB.
@@ -68,7 +69,8 @@ class _Tokens:
         self.tiles = [n for n in tiles if n <= counts.size] or [counts.size]
         length = -(-counts.size // self.tiles[-1]) * self.tiles[-1]
         (self.order,) = jnp.nonzero(counts, size=length, fill_value=counts.size)
-        self.count, self.shape = counts.sum(dtype=jnp.int32), call.labels.shape
+        # With a count for each example, `vmap` would copy the weight for each.
+        self.count, self.shape = largest_in_batch(counts.sum(dtype=jnp.int32)), call.labels.shape
 
     def packed(self, x: Array, fill: float = 0) -> Array:
         rows = x.reshape(math.prod(self.shape), *x.shape[len(self.shape) :])

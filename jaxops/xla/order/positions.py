@@ -104,9 +104,7 @@ def _take(x: Array, at: Array) -> Array:
 
 def _highest(rank: Array, k: int, on_cpu: bool) -> tuple[Array, Array]:
     """A CPU's top-k follows the total order of float32, where each pattern of bits has a place."""
-    if (
-        not on_cpu
-    ):  # Some patterns are NaNs, which corrupt a GPU's results before jax 0.12.1.
+    if not on_cpu:  # Some patterns are NaNs, which corrupt a GPU's results before jax 0.12.1.
         best, at = lax.top_k(rank, k)
         return best, at
     at = matrix_top_k(lax.bitcast_convert_type(mirrored(rank), jnp.float32), k)[1]

@@ -13,6 +13,7 @@ from jaxops.core.origin import Origin
 from jaxops.xla import tuning
 from jaxops.xla.reductions import folding
 from tests.ops.reductions.oracle import winners
+from tests.programs import HELPERS
 from tests.support import assert_close, temporaries
 
 
@@ -124,6 +125,16 @@ def test_pairwise_differences_are_stored_no_more_than_by_jax_numpy(distances):
     assert temporaries(distances, a, b) <= plain + 2**28  # The differences are 10 GiB.
 
 
+@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize("op", ["vector_norm", "max", "count_nonzero"])
+def test_nor_are_they_when_a_helper_hides_them(op, helper):
+    reduce = HELPERS[helper](functools.partial(getattr(jaxops, op), axis=-1))
+    plain = HELPERS[helper](functools.partial(getattr(jnp, op, jnp.linalg.norm), axis=-1))
+    a, b = (jax.ShapeDtypeStruct((n, 128), jnp.float32) for n in (4000, 1000))
+    used, usual = (temporaries(lambda a, b, f=f: f(a[:, None] - b), a, b) for f in (reduce, plain))
+    assert used <= usual + 2**26  # The differences are 2 GiB.
+
+
 @pytest.mark.parametrize("kind", ["logsumexp", "log_softmax"])
 def test_a_loss_on_logits_makes_no_copy_that_the_formula_does_not(kind):
     def loss(module, h, w, labels):
@@ -158,5 +169,5 @@ def test_the_origin_of_an_input(before, origin, monkeypatch):
     found, follow = [], opaque.origin_of
     monkeypatch.setattr(opaque, "origin_of", lambda *a: found.append(follow(*a)) or found[-1])
     x, w = jnp.ones((256, 64)), jnp.ones((64, 64))
-    jax.jit(jax.value_and_grad(lambda x: jaxops.rms_norm(before(x, w)).sum())).lower(x)
+    jax.jit(jax.value_and_grad(lambda x: jaxops.logsumexp(before(x, w)))).lower(x)
     assert set(found) == {origin}
