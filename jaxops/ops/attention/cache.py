@@ -1,7 +1,5 @@
 """Writes new keys or values into a cache, contiguous or paged."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,11 +34,12 @@ def update_cache(
 
     Args:
         cache: `[..., S, K, H]`, or any layout with the time on `axis`.
-        update: the same shape but for its length on `axis`. It is cast to the cache's type,
-            and a number beyond that type's range is written as the nearest one in it.
+        update: the same shape but for its length on `axis`. It is cast to the cache's dtype,
+            and a number beyond that dtype's range is written as the nearest one in it. Floats for
+            an integer cache raise: `quantize` them first.
         position: a scalar, or one for each batch row: its axes are the cache's leading ones.
         axis: the time axis. With `heads_first` it is -2.
-        implementation: "xla" or "reference"; they differ only for float8 on a CPU.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> cache = jnp.zeros((2, 4))
@@ -70,7 +69,7 @@ def update_cache(
             f"position {start} does not leave room for {count} tokens in a cache of {room}; "
             "allocate a longer cache, or write at a position from 0 up that fits"
         )
-    _warn_of_loss(update, cache, "cache")
+    _check_kind(update, cache, "cache")
     return _update_cache(cache, update, start, axis=axis, fits=known, implementation=implementation)
 
 
@@ -109,16 +108,16 @@ def write_pages(
             f"update must have shape {shape}, a row of pages for each of the slots, got "
             f"{update.shape}; flatten its batch and time axes into one"
         )
-    _warn_of_loss(update, pages, "pages")
+    _check_kind(update, pages, "pages")
     return _write_pages(pages, update, slots, implementation=implementation)
 
 
-def _warn_of_loss(update: Array, cache: Array, name: str) -> None:
+def _check_kind(update: Array, cache: Array, name: str) -> None:
     if _kind(update) > _kind(cache):
-        warnings.warn(
-            f"update is {update.dtype} and {name} is {cache.dtype}, so each number loses a part; "
-            "quantize the update, or give the cache a type that holds it",
-            stacklevel=4,
+        raise TypeError(
+            f"update is {update.dtype} and {name} is {cache.dtype}, so each number would lose a "
+            "part; write the values and the scale that jaxops.quantize gives, or cast with "
+            f"update.astype({name}.dtype) if the loss is intended"
         )
 
 
@@ -127,16 +126,20 @@ def _kind(x: Array) -> int:
     return sum(jnp.issubdtype(x.dtype, k) for k in (jnp.number, jnp.inexact, jnp.complexfloating))
 
 
-def _cache_layout(cache: Array, position: Array, axis: int) -> Layout:
-    # The compiler splits the formula along the time too.
+def _cache_layout(cache: Array, position: Array, axis: int, times: Array | None = None) -> Layout:
+    # Positions are global, so an indexed axis can be split only along with its global indices.
     labels = tuple(f"axis{i}" for i in range(cache.ndim))
     unsplit_time = (*labels[:axis], None, *labels[axis + 1 :])
-    return {"cache": labels, "update": unsplit_time, "position": labels[: position.ndim]}, [labels]
+    own = unsplit_time if times is None else labels
+    operands = {"update": unsplit_time, "position": labels[: position.ndim], "times": (own[axis],)}
+    return {"cache": own, **operands}, [own]
 
 
 def _pool_layout(cache: Array) -> Layout:
     labels = tuple(f"axis{i}" for i in range(cache.ndim))
-    return {"cache": labels, "update": (None, *labels[2:]), "slots": (None,)}, [labels]
+    numbers = {f"numbers.{i}": (labels[i],) for i in range(2)}
+    place = dict.fromkeys(("place.0", "place.1"), (None,))
+    return {"cache": labels, "update": (None, *labels[2:]), **numbers, **place}, [labels]
 
 
 _UPDATE = Op(reference.update_cache, _cache_layout, {"xla": xla.PASSES}, hints=frozenset({"fits"}))
@@ -158,6 +161,9 @@ def _update_cache(
         return cache
     start = position if fits else arguments.clamp_positions(position, -count, room)
     operands = {"cache": cache, "update": saturate(update, cache.dtype), "position": start}
+    if jax.typeof(cache).sharding.spec[axis] is not None:
+        # What fits the cache need not fit one device's part of it.
+        operands["times"], fits = jnp.arange(room, dtype=jnp.int32), False
     return run(_UPDATE, "update_cache", operands, implementation, axis=axis, fits=fits)[0]
 
 
@@ -168,5 +174,11 @@ def _write_pages(
     if pages.size == 0 or update.size == 0:
         return pages
     slots = arguments.clamp_positions(slots, -1, np.iinfo(np.int32).max)
-    operands = {"cache": pages, "update": saturate(update, pages.dtype), "slots": slots}
+    page, row = jnp.divmod(slots, pages.shape[1])
+    operands = {
+        "cache": pages,
+        "update": saturate(update, pages.dtype),
+        "place": (page, row),
+        "numbers": tuple(jnp.arange(n, dtype=jnp.int32) for n in pages.shape[:2]),
+    }
     return run(_WRITE, "write_pages", operands, implementation)[0]

@@ -26,14 +26,16 @@ class Call(NamedTuple):
     on_cpu: bool
     partitioned: bool
     exported: bool
-    slots: Array | None = None
+    place: tuple[Array, ...] = ()
+    numbers: tuple[Array, ...] = ()
     position: Array | None = None
+    times: Array | None = None
     axis: int = 0
 
 
 def unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
-    converts = is_float8 if call.slots is None else narrow.is_converted_whole
+    converts = narrow.is_converted_whole if call.place else is_float8
     if not (call.on_cpu and converts(call.cache.dtype)):
         return "the formula writes in place, except to float8 on a CPU"
     if call.partitioned or call.exported:
@@ -45,24 +47,27 @@ def unsupported_reason(call: Call) -> str | None:
 
 def forward(call: Call) -> tuple[Array]:
     """Returns the cache with the update in it."""
-    write: Callable[..., None] = _write_slots
-    if call.slots is None:
+    write: Callable[..., None]
+    if call.position is None:
+        write = _write_rows
+        indices = [index - own[0] for index, own in zip(call.place, call.numbers, strict=True)]
+    else:
         write = functools.partial(_write_from, axis=call.axis)
+        indices = [call.position if call.times is None else call.position - call.times[0]]
 
     bits = f"int{8 * call.cache.itemsize}"
 
-    def on_host(_: Any, cache: Any, __: Any, update: Any, where: Any) -> None:
-        write(np.asarray(cache).view(bits), np.asarray(update).view(bits), np.asarray(where))
+    def on_host(_: Any, cache: Any, __: Any, update: Any, *indices: Any) -> None:
+        write(*(np.asarray(x).view(bits) for x in (cache, update)), *map(np.asarray, indices))
 
     result = jax.ShapeDtypeStruct(call.cache.shape, call.cache.dtype)
     run = buffer_callback(on_host, result, input_output_aliases={0: 0}, vmap_method="sequential")
-    return (run(call.cache, call.update, call.position if call.slots is None else call.slots),)
+    return (run(call.cache, call.update, *indices),)
 
 
-def _write_slots(pages: Any, update: Any, slots: Any) -> None:
-    rows = pages.reshape(-1, *pages.shape[2:])
-    inside = (slots >= 0) & (slots < len(rows))
-    rows[slots[inside]] = update[inside]
+def _write_rows(pages: Any, update: Any, page: Any, row: Any) -> None:
+    inside = (page >= 0) & (page < len(pages)) & (row >= 0) & (row < pages.shape[1])
+    pages[page[inside], row[inside]] = update[inside]
 
 
 def _write_from(cache: Any, update: Any, position: Any, axis: int) -> None:

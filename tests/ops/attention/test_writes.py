@@ -92,10 +92,17 @@ def test_gradients(rng):
     check_transformation("vmap_grad", write, expected, *arrays)
 
 
-def test_errors_and_the_warning_of_a_lossy_cast():
+def test_errors():
     with pytest.raises(ValueError, match=r"update must have shape \(2, 4\)"):
         jaxops.write_pages(np.ones((2, 3, 4)), np.ones((2, 1, 4)), [0, 1])
     with pytest.raises(TypeError, match="slots must be integers"):
         jaxops.write_pages(np.ones((2, 3)), np.ones(1), [0.5])
-    with pytest.warns(UserWarning, match="quantize"):
-        jaxops.write_pages(np.ones((2, 3), np.int8), np.ones(1), [0])
+
+
+@pytest.mark.parametrize(("stored", "number"), [("int8", 0.9), ("bool", 2), ("float32", 1j)])
+def test_a_write_that_would_lose_part_of_each_number_raises(stored, number):
+    cache = np.zeros((2, 3), stored)
+    with pytest.raises(TypeError, match=rf"pages is {stored}.*jaxops\.quantize"):
+        jaxops.write_pages(cache, [number], [0])
+    with pytest.raises(TypeError, match=r"update\.astype\(cache\.dtype\)"):
+        jaxops.update_cache(cache, [[number]] * 2, 0, axis=1)
