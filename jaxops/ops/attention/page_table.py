@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import as_positions, clamp_positions
 from jaxops.core.sharding import Signature, with_inferred_shardings
+from jaxops.numerics.packing import edges_passed, running_max
 from jaxops.ops.attention.key_range import FARTHEST, Window
 
 
@@ -109,13 +110,10 @@ def key_ranges(
         return None, *ranges(lengths[:, None] - behind, lengths[:, None])
 
     def packed(lengths: Array, starts: Array) -> tuple[Array, Array, Array]:
-        starts = clamp_positions(starts, 0, FARTHEST)
-        order = jnp.arange(starts.shape[0], dtype=jnp.int32)
-        # Comparing all pairs makes one fusion, where a scan and a search would make many.
-        starts = jnp.where(order <= order[:, None], starts, 0).max(1)
-        row = jnp.arange(rows[0], dtype=jnp.int32)
-        inside = (starts[:-1] <= row[:, None]) & (row[:, None] < starts[1:])
-        length, stop = (jnp.where(inside, x, 0).sum(1, jnp.int32) for x in (lengths, starts[1:]))
+        starts = running_max(clamp_positions(starts, 0, FARTHEST))
+        # Padding lies before the first sequence or after the last, and has a length of 0.
+        passed, row = edges_passed(starts, rows[0]), jnp.arange(rows[0], dtype=jnp.int32)
+        length, stop = (jnp.pad(x, 1)[passed] for x in (lengths, starts[1:]))
         return lax.min(starts, jnp.int32(rows[0])), *ranges(length - (stop - row), length)
 
     whole = Signature(((None,),) * 2, ((None,),) * 3)

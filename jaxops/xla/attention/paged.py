@@ -4,7 +4,6 @@ Each sequence's queries are cut into tiles of a length that suits their number. 
 tiles that exist, and each of them the keys in its range.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.backends import Passes
+from jaxops.numerics.packing import tiles_of
 from jaxops.xla import tuning
 from jaxops.xla.attention import online, plan, views
 from jaxops.xla.attention.problem import Problem
@@ -94,26 +94,27 @@ def _over_tiles(
     call: Call, starts: Array, counts: Array, length: int, results: _Results
 ) -> _Results:
     """Fills in the first `counts` queries of each sequence, in tiles of `length`."""
-    tokens, tiles = len(call.query), (counts + length - 1) // length
-    ends = jnp.cumsum(tiles, dtype=jnp.int32)
+    tokens = len(call.query)
     # A step is a round of launches on an accelerator, which therefore takes many tiles in one.
     at_once = (
         1 if call.on_cpu else min(-(-tokens // length), len(counts) if length == 1 else tokens)
     )
 
+    most = (tokens + len(counts) * (length - 1)) // length
+    tiles = tiles_of(starts, counts, length, -(-most // at_once) * at_once)
+    times = jnp.arange(length, dtype=jnp.int32)
+
     def step(i: Array, results: _Results) -> _Results:
-        tile = i * at_once + jnp.arange(at_once, dtype=jnp.int32)
-        sequence = (ends[:-1] <= tile[:, None]).sum(1, dtype=jnp.int32)
-        of = functools.partial(_rows, index=sequence)
-        times = (tile - of(ends - tiles))[:, None] * length + jnp.arange(length, dtype=jnp.int32)
-        real = times < of(counts)[:, None]
-        rows = jnp.where(real, of(starts)[:, None] + times, tokens)
+        sequence, first, count = (lax.dynamic_slice_in_dim(x, i * at_once, at_once) for x in tiles)
+        real = times < count[:, None]
+        rows = jnp.where(real, first[:, None] + times, tokens)
         start, end = (jnp.where(real, _rows(x, rows), 0) for x in (call.key_start, call.key_end))
-        parts = _attend(call, _rows(call.query, rows), of(call.page_table), start, end)
+        parts = _attend(call, _rows(call.query, rows), _rows(call.page_table, sequence), start, end)
         out, lse = (x.at[rows].set(y, mode="drop") for x, y in zip(results, parts, strict=True))
         return out, lse
 
-    return lax.fori_loop(0, (ends[-1] + at_once - 1) // at_once, step, results)
+    steps = (tiles[2][::at_once] > 0).sum(dtype=jnp.int32)
+    return lax.fori_loop(0, steps, step, results)
 
 
 def _rows(x: Array, index: Array) -> Array:
