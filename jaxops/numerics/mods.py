@@ -3,32 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from jaxops.core.arguments import accumulation_dtype
-from jaxops.core.sharding import vary_like
+from jaxops.numerics.programs import Program, apply, frozen, read, variables
+
+__all__ = ["Mod", "Program", "apply", "hoisted", "read", "trace", "variables"]
 
 # These only pick numbers out of their first operand, whatever its type.
 _PICKING = frozenset({"dynamic_slice", "gather", "slice", "squeeze", "reshape"})
-
-
-class Program(NamedTuple):
-    """A jaxpr without the values of its constants, which a compilation's key would keep alive."""
-
-    constvars: Sequence[Any]
-    invars: Sequence[Any]
-    eqns: Sequence[Any]
-    outvars: Sequence[Any]
-
-    @classmethod
-    def of(cls, jaxpr: Any) -> "Program":
-        return cls(jaxpr.constvars, jaxpr.invars, jaxpr.eqns, jaxpr.outvars)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +69,7 @@ class Mod:
         return jnp.asarray(read(self.values(arrays, *scalars), self.jaxpr.outvars)[0])
 
     def gated(self, arrays: Sequence[Array], counts: Array, *scalars: Array) -> Array:
-        """Gives the same, but no derivative unless the call `counts`, even if its own is NaN.
+        """Evaluates the function. Gradients are zero where `counts` is false, and never NaN there.
 
         A number is gated as it leaves its array, before `vmap` would sum its cotangents. Until then
         it is at least float32, so that the sum is.
@@ -109,35 +97,13 @@ class Mod:
         return jnp.asarray(operands(self.jaxpr.outvars)[0])
 
 
-def trace(
-    function: Callable[..., Any], *dtypes: Any, identity: Any = None
-) -> tuple[Mod, tuple[Any, ...], Any]:
-    """Returns a function of scalars as a `Mod`, the arrays that it closes over, and its result.
-
-    `identity` is the user's callable, if `function` wraps one.
-    """
+def trace(function: Callable[..., Any], *dtypes: Any) -> tuple[Mod, tuple[Any, ...], Any]:
+    """Returns a function of scalars as a `Mod`, the arrays that it closes over, and its result."""
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
     # The lambda keeps JAX from reusing an old trace. Without `jit`, no call hides an array.
     with jax.disable_jit():
         closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*scalars)
-    text = str(closed.jaxpr)
-    # The text shows all but the rules of a custom derivative, and what a callback does.
-    opaque = "custom_" in text or "callback" in text
-    same = _Same(function if identity is None else identity) if opaque else None
-    return Mod(Program.of(closed.jaxpr), (text, same)), tuple(closed.consts), result
-
-
-class _Same:
-    """Compares a callable by its identity, since it need not be hashable."""
-
-    def __init__(self, function: Any) -> None:
-        self.parts = getattr(function, "__func__", function), getattr(function, "__self__", None)
-
-    def __hash__(self) -> int:
-        return hash(tuple(map(id, self.parts)))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and [*map(id, self.parts)] == [*map(id, other.parts)]
+    return Mod(*frozen(closed.jaxpr)), tuple(closed.consts), result
 
 
 def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
@@ -150,7 +116,11 @@ def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
             known = operands and all(isinstance(x, np.ndarray) for x in operands)
             if known and not eqn.outvars[0].aval.shape:
                 # It stays a literal. The default device may be one that can only be compiled for.
-                with jax.ensure_compile_time_eval(), jax.default_device(None):
+                with (
+                    jax.ensure_compile_time_eval(),
+                    jax.default_device(None),
+                    jax.transfer_guard("allow"),  # No data of the user's moves.
+                ):
                     results = [*map(_known, apply(eqn, operands))]
             else:
                 results = apply(eqn, operands)
@@ -172,26 +142,3 @@ def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
 def _known(x: Any) -> Any:
     is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
     return x if is_key or isinstance(x, jax.core.Tracer) else np.asarray(x)
-
-
-def variables(atoms: Sequence[Any]) -> list[Any]:
-    return [x for x in atoms if not isinstance(x, Literal)]
-
-
-def read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
-    return [_literal(x) if isinstance(x, Literal) else values[x] for x in atoms]
-
-
-def _literal(x: Any) -> np.ndarray:
-    return np.asarray(x.val, x.aval.dtype)
-
-
-def apply(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    """Runs an equation, perhaps on another mesh than the one that it was traced on, or on none."""
-    if eqn.primitive.name == "pvary":
-        return list(operands)
-    params = eqn.params | {key: None for key in eqn.params if key.endswith("sharding")}
-    results = eqn.primitive.bind(
-        *vary_like(list(operands)), **eqn.primitive.get_bind_params(params)
-    )
-    return list(results) if eqn.primitive.multiple_results else [results]

@@ -29,7 +29,7 @@ def read_mask_mod(function: Any) -> tuple[Mod, tuple[Any, ...]]:
             )
         return keep
 
-    return mods.trace(checked, *INDICES, identity=function)[:2]
+    return mods.trace(checked, *INDICES)[:2]
 
 
 def read_score_mod(function: Any, dtype: Any) -> tuple[Mod, tuple[Any, ...]]:
@@ -45,7 +45,7 @@ def read_score_mod(function: Any, dtype: Any) -> tuple[Mod, tuple[Any, ...]]:
             )
         return score.astype(dtype)
 
-    return mods.trace(checked, dtype, *INDICES, identity=function)[:2]
+    return mods.trace(checked, dtype, *INDICES)[:2]
 
 
 def _check_callable(function: Any, name: str, parameters: str) -> None:
