@@ -21,6 +21,10 @@ from jaxops.ops.attention.functions import MaskFunction, read_mask_mod
 BLOCK_SIZE = 128
 # Bounds the memory if XLA stores the pairs that one step counts.
 _PAIRS_IN_A_STEP = 2**22
+# A larger block is counted in pieces of this side, so that one piece fits in a step.
+_LONGEST_PIECE = 2**11
+# Positions are int32, and so is a position plus a block.
+_LARGEST = 2**30
 
 
 @functools.partial(
@@ -85,12 +89,20 @@ def create_block_mask(
         _read_size(keys, "keys"),
     )
     size = _read_size(block_size, "block_size", least=1)
+    count = math.prod(n or 1 for n, read in zip(shape[:2], mod.reads, strict=False) if read)
+    if (count := count * math.prod(-(-n // size) for n in shape[2:])) >= 2**31:
+        raise ValueError(
+            f"block_size must leave fewer than 2**31 blocks, got {size}, which leaves {count} for "
+            f"(batch, heads, queries, keys) = {shape}; take larger blocks, or check those sizes"
+        )
     return BlockMask(_create(arrays, mod=mod, shape=shape, size=size), shape, size, mod, arrays)
 
 
 def _read_size(size: Any, name: str, least: int = 0) -> int:
     if (size := static_int(size, name)) < least:
         raise ValueError(f"{name} must be at least {least}, got {size}")
+    if size > _LARGEST:
+        raise ValueError(f"{name} must be at most 2**30, got {size}; positions are int32")
     return size
 
 
@@ -117,28 +129,74 @@ def find_blocks(
     """Returns what `BlockMask.blocks` describes, with the batch axes of `indices`."""
     if queries == 0 or keys == 0:
         return jnp.zeros((*[1] * indices[0].ndim, -(-queries // size), -(-keys // size)), jnp.int8)
-    rows, columns = min(size, queries), min(size, keys)
-    # A last block is filled up with its last query or key.
-    all_keys = jnp.minimum(jnp.arange(-(-keys // size) * columns, dtype=jnp.int32), keys - 1)
-    firsts = jnp.arange(0, queries, size, dtype=jnp.int32)
+    sides = _Side(queries, size), _Side(keys, size)
 
     def blocks(*operands: Array) -> tuple[Array]:
-        def keep(first: Array) -> Array:
-            own = jnp.minimum(first + jnp.arange(rows, dtype=jnp.int32), queries - 1)
-            return Pairs.of(operands[:3], own, all_keys).run(mod, operands[3:])
-
-        def row_of_blocks(first: Array) -> Array:
-            # Floating-point sums are far faster on a CPU than `any` and `all`.
-            kept = keep(first).astype(jnp.float32)
-            counts = jnp.broadcast_to(kept.sum(-2), (*kept.shape[:-2], len(all_keys)))
-            counts = counts.reshape(*kept.shape[:-2], -1, columns)
-            some, every = counts.max(-1) > 0, counts.min(-1) == kept.shape[-2]
-            return some.astype(jnp.int8) + every.astype(jnp.int8)
-
-        at_once = max(_PAIRS_IN_A_STEP // max(jax.eval_shape(keep, firsts[0]).size, 1), 1)
-        at_once = max(n for n in range(1, min(at_once, len(firsts)) + 1) if len(firsts) % n == 0)
-        return (jnp.moveaxis(lax.map(row_of_blocks, firsts, batch_size=at_once), 0, -2),)
+        states = _piece_states(mod, operands[3:], operands[:3], *sides)
+        split = [n for side in sides for n in (side.blocks, side.pieces_in_a_block)]
+        states = states.reshape(*states.shape[:-2], *split)
+        return (_state(states.max((-3, -1)) > 0, states.min((-3, -1)) == 2),)
 
     operands = (*indices, *arrays)
     whole = tuple((None,) * x.ndim for x in operands), ((None,) * (indices[0].ndim + 2),)
     return sharding.with_inferred_shardings(blocks, sharding.Signature(*whole), operands)[0]
+
+
+class _Side:
+    """The queries or the keys, cut into blocks, and each block into pieces of one length."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self.count, self.size = count, min(size, count)
+        self.blocks = -(-count // size)
+        self.pieces_in_a_block = -(-self.size // _LONGEST_PIECE)
+        self.pieces = self.blocks * self.pieces_in_a_block
+        self.length = -(-self.size // self.pieces_in_a_block)
+
+    def positions(self, first: Any, pieces: int) -> Array:
+        """Returns those of `pieces` pieces. A short one repeats its block's last position."""
+        number = first + jnp.arange(pieces, dtype=jnp.int32)[:, None]
+        block, piece = jnp.divmod(number, self.pieces_in_a_block)
+        within = piece * self.length + jnp.arange(self.length, dtype=jnp.int32)
+        within = jnp.minimum(within, self.size - 1)
+        return jnp.minimum(block * self.size + within, self.count - 1).ravel()
+
+
+def _state(some: Array, every: Array) -> Array:
+    return some.astype(jnp.int8) + every.astype(jnp.int8)
+
+
+def _piece_states(
+    mod: Mod, arrays: Sequence[Array], indices: Sequence[Array], rows: _Side, columns: _Side
+) -> Array:
+    """Returns `BlockMask.blocks` for the pieces. A step takes a part of every axis."""
+    one = jnp.zeros(1, jnp.int32)
+    lead = jax.eval_shape(lambda: Pairs.of(indices, one, one).run(mod, arrays)).shape[:-2]
+    shape = (*lead, rows.pieces, columns.pieces)
+    height = rows.length if mod.reads[2] else 1
+    tile = _tile(shape, _PAIRS_IN_A_STEP // (height * columns.length))
+    grid = [-(-n // t) for n, t in zip(shape, tile, strict=True)]
+
+    def step(i: Array, states: Array) -> Array:
+        # The last tile along an axis slides back.
+        places = zip(jnp.unravel_index(i, grid), tile, shape, strict=True)
+        corner = [jnp.minimum(place * t, n - t).astype(jnp.int32) for place, t, n in places]
+        own = [lax.dynamic_slice(x, corner[:-2], [*map(min, x.shape, tile)]) for x in indices]
+        times = rows.positions(corner[-2], tile[-2]), columns.positions(corner[-1], tile[-1])
+        # Floating-point sums are far faster on a CPU than `any` and `all`.
+        kept = Pairs.of(own, *times).run(mod, arrays).astype(jnp.float32)
+        counts = kept.reshape(*kept.shape[:-2], -1, height, kept.shape[-1]).sum(-2)
+        counts = jnp.broadcast_to(counts, (*tile[:-1], len(times[1]))).reshape(*tile, -1)
+        found = _state(counts.max(-1) > 0, counts.min(-1) == height)
+        return lax.dynamic_update_slice(states, found, corner)
+
+    states = sharding.vary_like(jnp.zeros(shape, jnp.int8), arrays, indices)
+    return lax.fori_loop(0, math.prod(grid), step, states) if states.size else states
+
+
+def _tile(shape: Sequence[int], most: int) -> list[int]:
+    """Returns the sides of an even tiling with at most `most` elements, last axes first."""
+    tile: list[int] = []
+    for n in reversed(shape):
+        steps = -(-n // (most // math.prod(tile)))
+        tile.insert(0, -(-n // steps) if n else 1)
+    return tile
