@@ -37,7 +37,7 @@ def merge_attention(
     Args:
         *results: pairs of an output `[..., Hv]` and its residual `[...]`, as `return_residual`
             gives them.
-        implementation: the formula serves for "xla" and "reference" alike.
+        implementation: the back end to use; all run the same formula.
 
     Example:
         One key with the value 10, and three with the mean value 30:

@@ -1,6 +1,10 @@
 """Checks attention's arguments, and sorts them into arrays and static options."""
 
+import inspect
+import itertools
 import math
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -250,6 +254,26 @@ def _logits_shape(sizes: Sizes) -> tuple[int, ...]:
     return (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
 
 
+def _per_sequence_index(shape: tuple[int, ...], sizes: Sizes) -> str | None:
+    """Returns the index that gives `[B, S]` or `[B, T, S]` its other axes, if `shape` is one."""
+    rank = len(sizes.batch)
+    if shape[:rank] != sizes.batch or math.prod(sizes.batch) == 1:
+        return None
+    if shape[rank:] == (sizes.keys,):
+        return ":, " * rank + "None, None, :"
+    return ":, " * rank + "None" if shape[rank:] == (sizes.queries, sizes.keys) else None
+
+
+def _fit_logits(x: Array, name: str, sizes: Sizes) -> Array:
+    target, index = _logits_shape(sizes), _per_sequence_index(x.shape, sizes)
+    if index is not None and not arguments.broadcasts_to(x.shape, target):
+        raise ValueError(
+            f"{name} must broadcast to [..., N, T, S] = {target}, got shape {x.shape}; "
+            f"if it has one row for each sequence, pass {name}[{index}]"
+        )
+    return _fit(x, target, name, "[..., N, T, S]")
+
+
 def read_bias(bias: Any, sizes: Sizes) -> Array | None:
     """Reads what is added to the logits."""
     if bias is None:
@@ -259,7 +283,7 @@ def read_bias(bias: Any, sizes: Sizes) -> Array | None:
         bias = bias.astype(float)
     if not jnp.issubdtype(bias.dtype, jnp.floating):
         raise TypeError(f"bias must hold real numbers, got {bias.dtype}; pass booleans as mask")
-    return _fit(bias, _logits_shape(sizes), "bias", "[..., N, T, S]")
+    return _fit_logits(bias, "bias", sizes)
 
 
 def read_mask(mask: Any, sizes: Sizes) -> Array | None:
@@ -272,7 +296,22 @@ def read_mask(mask: Any, sizes: Sizes) -> Array | None:
             f"mask must be boolean, true where a key is seen, got {mask.dtype}; pass mask != 0, "
             "or pass numbers to add to the logits as bias"
         )
-    return _fit(mask, _logits_shape(sizes), "mask", "[..., N, T, S]")
+    fitted = _fit_logits(mask, "mask", sizes)
+    if (index := _per_sequence_index(mask.shape, sizes)) is not None:
+        shared = ", ".join(["None"] * (len(_logits_shape(sizes)) - mask.ndim))
+        warnings.warn(
+            f"mask of shape {mask.shape} is ambiguous, and is read as shared by all sequences; "
+            f"pass mask[{index}] if it has one row for each sequence, or else mask[{shared}]",
+            stacklevel=_callers_level(),
+        )
+    return fitted
+
+
+def _callers_level() -> int:
+    """Returns the `stacklevel` of the user's line, which each op reaches at its own depth."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return len([*itertools.takewhile(lambda name: name.startswith("jaxops."), modules)])
 
 
 def read_sinks(sinks: Any, heads: int) -> Array | None:

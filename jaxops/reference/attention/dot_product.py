@@ -76,7 +76,8 @@ def attention(
         logits = pairs.run_visible(score_mod, score_arrays, visible, logits)
     logits = jnp.where(visible, logits, -jnp.inf)
 
-    sink = -jnp.inf if sinks is None else sinks[..., None, None].astype(dtype)
+    given = jnp.asarray(-jnp.inf if sinks is None else sinks[..., None, None], dtype)
+    sink = jnp.where(given == jnp.inf, jnp.finfo(dtype).max, given)  # It takes all the weight.
     top = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True, initial=-jnp.inf), sink))
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)
@@ -89,5 +90,6 @@ def attention(
 
     out = jnp.where(live, jnp.einsum("...ts,...sh->...th", probabilities, v), 0)
     out = out if unrounded else out.astype(query.dtype)
-    lse = jnp.where(empty, -jnp.inf, top + jnp.log(total))[..., 0]
+    lse = jnp.where(empty, -jnp.inf, top + jnp.log(total))
+    lse = jnp.where(given == jnp.inf, given, lse)[..., 0]
     return (out, lse) if heads_first else (out.swapaxes(-2, -3), lse.swapaxes(-1, -2))

@@ -9,7 +9,9 @@ from jax import Array, lax
 
 def merge(outputs: Iterable[Array], residuals: Iterable[Array]) -> tuple[Array, Array]:
     """Returns the output and log-sum-exp over all parts. XLA may store a stack, so none is made."""
-    residuals = list(residuals)
+    given = list(residuals)
+    # A part with an infinite sink takes all the weight, where inf - inf would be NaN.
+    residuals = [jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x) for x in given]
     top = lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
     empty = top == -jnp.inf
     shares = [jnp.exp(residual - jnp.where(empty, 0, top)) for residual in residuals]
@@ -19,4 +21,7 @@ def merge(outputs: Iterable[Array], residuals: Iterable[Array]) -> tuple[Array, 
         jnp.where(residual[..., None] == -jnp.inf, 0, output) * (share / total)[..., None]
         for output, residual, share in zip(outputs, residuals, shares, strict=True)
     )
-    return functools.reduce(jnp.add, terms), top + jnp.log(total)
+    lse = top + jnp.log(total)
+    for x in given:
+        lse = jnp.where(x == jnp.inf, x, lse)
+    return functools.reduce(jnp.add, terms), lse

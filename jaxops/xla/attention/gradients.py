@@ -73,7 +73,7 @@ def _tile_gradients(
 
 def _rounding_correction(tile: Tile, query: Array, scale: Scale, lse: Array) -> Array:
     """Returns 1 over each row's sum of `exp(logits - lse)`. It costs nothing on usual rows."""
-    coarse = jnp.abs(lse) > COARSE_LSE
+    coarse = (jnp.abs(lse) > COARSE_LSE) & (lse != jnp.inf)  # An infinite sink leaves no weight.
 
     def step(first: Index, total: Array) -> Array:
         chunk = load_chunk(tile, first, tile.plan.keys)

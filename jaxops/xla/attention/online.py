@@ -130,8 +130,9 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
 
     rows = (*query.shape[:-1], 1)
     # A sink is a key with no value that every query has seen before the first chunk.
-    sink = -jnp.inf if problem.sinks is None else load_sinks(tile)
-    sink = jnp.broadcast_to(jnp.asarray(sink, problem.dtype), rows)
+    given = -jnp.inf if problem.sinks is None else load_sinks(tile)
+    given = jnp.broadcast_to(jnp.asarray(given, problem.dtype), rows)
+    sink = jnp.where(given == jnp.inf, jnp.finfo(given.dtype).max, given)  # inf - inf is NaN.
     top = lax.stop_gradient(sink)
     weighted = jnp.zeros((*rows[:-1], problem.value.shape[-1]), problem.dtype)
     state = vary_like((top, jnp.exp(sink - _finite_shift(top)), weighted), problem.query)
@@ -139,7 +140,7 @@ def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     loop = _over_chunks_reversibly if differentiable else loop
     top, total, weighted = loop(tile, step, state)
     total = jnp.where(total == 0, 1, total)
-    return weighted / total, top + jnp.log(total)
+    return weighted / total, jnp.where(given == jnp.inf, given, top + jnp.log(total))
 
 
 def _softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
