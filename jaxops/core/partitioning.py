@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import uuid
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,12 @@ def may_be_auto_sharded(arrays: Sequence[Array]) -> bool:
     return on_auto_mesh(arrays)
 
 
+def is_cached() -> bool:
+    """Tells whether the persistent compilation cache is on."""
+    config: Any = jax.config
+    return bool(config.jax_enable_compilation_cache and config.jax_compilation_cache_dir)
+
+
 def allows(context: Any, essential: bool) -> bool:
     """Tells whether the module that `context` is lowering should hold a partitioning rule.
 
@@ -50,13 +57,11 @@ def allows(context: Any, essential: bool) -> bool:
     """
     if context.lowering_parameters.for_export or hasattr(context.axis_context, "manual_axes"):
         return False
-    config: Any = jax.config
-    cached = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
-    if not cached or getattr(config, _STABLE_KEYS):
+    if not is_cached() or getattr(jax.config, _STABLE_KEYS):
         return True
     if essential:
         warnings.warn(
-            "a Pallas kernel on an Auto mesh makes this program miss the persistent compilation "
+            "a kernel on an Auto mesh makes this program miss the persistent compilation "
             f"cache; use an Explicit mesh, or call jax.config.update({_STABLE_KEYS!r}, True)",
             stacklevel=2,
         )
@@ -85,6 +90,10 @@ def on_auto_shards(function: Function, signature: Signature, whole: Any) -> Func
         return partitioned
     # With the rule's address left out of the cache's key, nothing else would tell two ops apart.
     text = re.sub(r" at 0x[0-9a-f]+", "", str(whole))
+    if "jaxops_kernel" in text:
+        # A CPU kernel is compiled when the rule runs, which it does not for a cached program. Nor
+        # does the text show the kernel's options. So such a program must never be found again.
+        text = uuid.uuid4().hex
 
     def marked(*arrays: Array) -> Sequence[Array]:
         with set_xla_metadata(jaxops=hashlib.sha256(text.encode()).hexdigest()):

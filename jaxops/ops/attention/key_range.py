@@ -3,10 +3,12 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.arguments import clamp_positions
+from jaxops.core.sharding import Signature, visible_labels, with_inferred_shardings
 
 # A window's edges are clamped to this, so that their sum with a position fits in int32.
 FARTHEST = 2**29
@@ -54,6 +56,17 @@ class Limits(NamedTuple):
 
 def key_range(limits: Limits, sizes: Sizes) -> tuple[Array, Array]:
     """Returns int32 `start, end`, `[..., T]`. Both are 0 for a query that sees nothing."""
+    arrays, tree = jax.tree.flatten(limits)
+    # Each limit may be split in its own way. The ranges follow the batch, and are whole in time.
+    labels = (*(f"batch{i}" for i in range(len(sizes.batch))), None)
+    signature = Signature(tuple(visible_labels(labels, x.shape) for x in arrays), (labels,) * 2)
+    start, end = with_inferred_shardings(
+        lambda *xs: _intersection(tree.unflatten(xs), sizes), signature, arrays
+    )
+    return start, end
+
+
+def _intersection(limits: Limits, sizes: Sizes) -> tuple[Array, Array]:
     num_keys = sizes.keys
     index = jnp.arange(sizes.queries, dtype=jnp.int32) + sizes.first_query()
     index = jnp.expand_dims(index, range(len(sizes.batch)))

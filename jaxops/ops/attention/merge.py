@@ -17,9 +17,10 @@ from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.reference.attention import merge as reference
 
 
-def _layout(outputs: Array) -> Layout:
-    labels = tuple(f"axis{i}" for i in range(outputs.ndim - 1))
-    operands = {"outputs": (None, *labels), "residuals": (None, *labels[:-1])}
+def _layout(outputs: tuple[Array, ...]) -> Layout:
+    labels = tuple(f"axis{i}" for i in range(outputs[0].ndim))
+    operands = {f"outputs.{i}": labels for i in range(len(outputs))}
+    operands |= {f"residuals.{i}": labels[:-1] for i in range(len(outputs))}
     return operands, (labels, labels[:-1])
 
 
@@ -79,7 +80,7 @@ def _merge_attention(
     outputs, residuals = zip(*pairs, strict=True)
     dtype = accumulation_dtype(*(x.dtype for x in outputs + residuals))
     operands = {
-        name: jnp.stack([x.astype(dtype) for x in parts])
+        name: tuple(x.astype(dtype) for x in parts)
         for name, parts in (("outputs", outputs), ("residuals", residuals))
     }
     out, lse = run(_OP, "merge_attention", operands, implementation)

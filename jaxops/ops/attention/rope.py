@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops.core import arguments
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.sharding import Signature, with_inferred_shardings
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.ops.rope_frequencies import RopeFrequencies
 
@@ -120,6 +121,20 @@ def _angles(positions: list[Array], frequencies: list[Array], dtype: Any) -> Arr
 
 @compiled
 def _rope(
+    x: Array, positions: list[Array], frequencies: list[Array], factor: Any, *, interleaved: bool
+) -> Array:
+    arrays, tree = jax.tree.flatten((x, positions, frequencies, factor))
+
+    def rotate(*arrays: Array) -> tuple[Array]:
+        return (_rotated(*tree.unflatten(arrays), interleaved=interleaved),)
+
+    # The result is split as `x` is, however the others are.
+    labels = tuple(f"axis{i}" for i in range(x.ndim))
+    signature = Signature((labels, *((None,) * jnp.ndim(y) for y in arrays[1:])), (labels,))
+    return with_inferred_shardings(rotate, signature, arrays)[0]
+
+
+def _rotated(
     x: Array, positions: list[Array], frequencies: list[Array], factor: Any, *, interleaved: bool
 ) -> Array:
     dtype, pairs = arguments.accumulation_dtype(x.dtype), frequencies[0].size

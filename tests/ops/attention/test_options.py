@@ -26,7 +26,9 @@ def test_an_infinite_sink_takes_all_the_weight(implementation, rng):
     )
     *actual, lse = quick_jit(functools.partial(results, ours))(x, sinks)
     formula = functools.partial(oracle.attention, return_residual=True)
-    *expected, _ = quick_jit(functools.partial(results, formula))(x, sinks.clip(max=1e4))
+    with jax.enable_x64(True):
+        wide = x.astype(float), sinks.clip(max=1e4).astype(float)
+        *expected, _ = quick_jit(functools.partial(results, formula))(*wide)
     assert_close(actual, expected)
     assert (lse[:, 0] == np.inf).all()
 
