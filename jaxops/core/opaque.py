@@ -137,11 +137,12 @@ def _abstract_eval(*operands: Any, jaxpr: Any, **_: Any) -> tuple[list[Any], Any
     return results, jaxpr.effects
 
 
-def _evaluate(*operands: Array, forms: _Forms, **_: Any) -> Sequence[Array]:
+def _evaluate(*operands: Array, **params: Any) -> Sequence[Array]:
     # Compiled even under `jax.disable_jit`, as any primitive is. Step by step, `jax.debug_nans`
-    # would stop at values that never reach a result.
+    # would stop at values that never reach a result. It is bound again, since only lowering sees
+    # where the operands lie.
     with jax.disable_jit(False):
-        return jax.jit(jaxpr_as_fun(forms.expected))(*operands)
+        return jax.jit(lambda *xs: _opaque_p.bind(*xs, **params))(*operands)
 
 
 def _find_origin(ctx: Any, *values: Any, forms: _Forms, jaxpr: Any, **_: Any) -> Any:
