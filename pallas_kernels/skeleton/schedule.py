@@ -44,7 +44,7 @@ def run(
         with jax.enable_x64(False):
             return _Schedule(space, named, limits(capability), interpret).run(program)
 
-    # The stock rule adds a grid axis, which holds 65,535 blocks, and gives each example its own.
+    # The rule of `launch` would give each example blocks of its own, however small it is.
     @unmapped.def_vmap
     def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[Any, Any]:
         stacked = {n: x if m else x[None] for n, x, m in zip(present, arrays, mapped, strict=True)}

@@ -27,7 +27,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType
 
-from pallas_kernels.gpus import limits
+from pallas_kernels.gpus import MAX_GRID_YZ, limits
 
 GPUS = {"A100": (8, 0), "L4": (8, 9), "H100": (9, 0), "B200": (10, 0), "RTX PRO 6000": (12, 0)}
 WHEELS = ("jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm")
@@ -93,6 +93,19 @@ def compile_for(gpu, function, *arguments, specs=None, axis_type=AxisType.Auto):
     for kernel in program:
         assert kernel.shared_memory <= limits(GPUS[gpu]).shared_memory, kernel
     return program
+
+
+def on_host_of(gpu):
+    """Returns a context in which that GPU is the default device. Nothing can run on it."""
+    return jax.default_device(_devices(gpu, 1)[0])
+
+
+def lower_for(gpu, function, *arguments):
+    """Stops before the compiler, and so is much quicker. Returns the program's text."""
+    with on_host_of(gpu), _numbered_kernels() as sizes:
+        text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert max(sizes.values(), default=0) <= limits(GPUS[gpu]).shared_memory
+    return text
 
 
 def stop_workers():
@@ -162,6 +175,8 @@ def _numbered_kernels():
     def numbered(*args, **kwargs):
         call = inspect.signature(lower).bind(*args, **kwargs)
         name = call.arguments["kernel_name"] = f"{call.arguments['kernel_name']}_{next(_numbers)}"
+        # The compiler takes any grid, and the launch would abort.
+        assert max(call.arguments["grid"][1:]) <= MAX_GRID_YZ, (name, call.arguments["grid"])
         sizes[name] = core._smem_tree_size(call.arguments["smem_scratch_shape"])
         return lower(*call.args, **call.kwargs)
 

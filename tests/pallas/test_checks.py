@@ -147,4 +147,4 @@ def test_a_kernel_is_reported_each_time_it_is_compiled(compile_for):
 
 def test_a_grid_too_large_for_a_gpu_is_refused():
     with pytest.raises(ValueError, match="too large for a GPU"):
-        launch(print, name="wide", out_type=RESULT, grid={"y": 65_536, "x": 1}, interpret=False)
+        launch(print, name="wide", out_type=RESULT, grid={"y": 65_536, "x": 1}, interpret=False)()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from pallas_kernels import launch
 from tests.support import assert_close
 
 CASES = [
@@ -38,3 +39,11 @@ def test_under_vmap_and_grad():
     with jaxops.interpret_kernels():
         gradient = jax.vmap(jax.grad(lambda x: jnp.square(pallas(x)).sum()))(jnp.ones((3, 40)))
     assert_close(gradient, np.tile(2 * np.arange(40, 0, -1).cumsum()[::-1], (3, 1)))
+
+
+@pytest.mark.parametrize("longest", [65_535, 5], ids=["slow axis", "fast axis"])
+def test_nested_vmaps_share_an_axis_of_the_grid(longest, monkeypatch, rng):
+    monkeypatch.setattr(launch, "MAX_GRID_YZ", longest)
+    x = rng.normal(size=(2, 8, 3, 32)).astype(np.float32)
+    with jaxops.interpret_kernels():
+        assert_close(jax.vmap(jax.vmap(pallas, 1, 1))(x), x.astype(float).cumsum(-1))
