@@ -36,6 +36,10 @@ class Call(NamedTuple):
     interpret: bool
     soft_cap: float | None = None
 
+    @property
+    def families(self) -> tuple[str, ...]:
+        return ("cross-entropy",)
+
 
 def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
+from pallas_kernels.gpus import Capability, limits
 from pallas_kernels.launch import launch
 from pallas_kernels.skeleton.plan import Threads
 from pallas_kernels.skeleton.space import FLOATS, MAX_EXTENT, too_small, unsupported_type
@@ -30,8 +31,13 @@ class Call(NamedTuple):
 
     x: Array
     axis: int
+    capability: Capability
     interpret: bool
-    multiprocessors: int
+    multiprocessors: int | None = None
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        return ("cumulative sum",)
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -46,7 +52,8 @@ def unsupported_reason(call: Call) -> str | None:
 
 def slower_reason(call: Call) -> str | None:
     """Returns why XLA should be the better choice, or None."""
-    if call.x.size < call.x.shape[call.axis] * _ROWS * call.multiprocessors:
+    multiprocessors = call.multiprocessors or limits(call.capability).multiprocessors
+    if call.x.size < call.x.shape[call.axis] * _ROWS * multiprocessors:
         return "there are too few rows to fill the GPU"
     return too_small(call.x)
 

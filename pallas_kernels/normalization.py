@@ -33,6 +33,10 @@ class Call(NamedTuple):
     scale: Array | None = None
     bias: Array | None = None
 
+    @property
+    def families(self) -> tuple[str, ...]:
+        return ("normalization",)
+
 
 def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""

@@ -55,6 +55,10 @@ class Call(NamedTuple):
     index_dtype: Any = None
 
     @property
+    def families(self) -> tuple[str, ...]:
+        return ("reduction",)
+
+    @property
     def operator(self) -> Operator:
         return _OPERATORS[self.reduction.operator.name]
 

@@ -23,6 +23,10 @@ class Call(NamedTuple):
     interpret: bool
     where: Array | None = None
 
+    @property
+    def families(self) -> tuple[str, ...]:
+        return ("softmax",)
+
 
 def unsupported_reason(call: Call) -> str | None:
     """Returns why the kernels cannot take this call, or None."""

@@ -25,7 +25,7 @@ from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.attention.visibility import Span, Visits
 
 # With more queries than this, the forward kernel's tiles are at least half full without folding.
-_FEW_QUERIES = 32
+FEW_QUERIES = 32
 # A chunk of a prompt: two blocks of the forward kernel, on a cache many times as long.
 _CHUNK_QUERIES, _KEYS_PER_QUERY = 256, 16
 # A block reads so many ranges, and so many rows of queries, one by one. XLA then prepares no table.
@@ -83,7 +83,7 @@ def suits(operands: Operands, call: Call) -> bool:
     queries, keys = (x.shape[call.time_axis] for x in operands[:2])
     if call.dropout_rate:  # Its mask depends on a query's position, which folding changes.
         return False
-    if queries <= _FEW_QUERIES:
+    if queries <= FEW_QUERIES:
         return True
     if queries > _CHUNK_QUERIES or keys < _KEYS_PER_QUERY * queries:
         return False

@@ -18,15 +18,15 @@ from pallas_kernels.attention.backward_kernels import Upstream
 from pallas_kernels.attention.band import Band
 from pallas_kernels.attention.functions import Closures, Functions
 from pallas_kernels.attention.operands import Call as KernelCall
-from pallas_kernels.attention.operands import Operands
-from pallas_kernels.attention.softmax import Scoring
+from pallas_kernels.attention.operands import Operands, round_up
+from pallas_kernels.attention.softmax import Scoring, sink_weight
 from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles, uses_wgmma
 from pallas_kernels.gpus import Capability, limits
 
 _HALF = (jnp.float16, jnp.bfloat16)
 # A float32 log-sum-exp beyond this is rounded by more than a float16 probability is.
 _COARSE_LSE = 2**12
-_LONGEST_TILE = 128
+_USUAL_TILE, _LONGEST_TILE = 64, 128
 # Beyond this a call is decoding, and a copy of the cache would cost more than the rest.
 _MOST_KEYS_TO_A_QUERY = 64
 # `wgmma`'s tiles cannot slide. By an H100's peak rates, it repays padding beyond this length.
@@ -71,6 +71,18 @@ class Call(NamedTuple):
     block_size: int = 1
 
     @property
+    def families(self) -> tuple[str, ...]:
+        """The probes that vouch for the call. A feature with code of its own has its own."""
+        used = {
+            "attention": True,
+            "biased attention": self.bias is not None or self.mask is not None,
+            "attention dropout": self.dropout_rate > 0,
+            "wide attention": max(self.key.shape[-1], self.value.shape[-1]) > 128,
+            "flex attention": bool(self.indices),
+        }
+        return tuple(family for family, is_used in used.items() if is_used)
+
+    @property
     def functions(self) -> Functions | None:
         mods = (self.mask_mod, self.bias_mod, self.score_mod)
         return Functions(*mods, self.block_size) if self.indices else None
@@ -106,6 +118,11 @@ def slower_reason(arguments: Call) -> str | None:
     queries, keys = (x.shape[-2 if arguments.heads_first else -3] for x in arguments[:2])
     if arguments.functions is not None and queries * _MOST_KEYS_TO_A_QUERY < keys:
         return "the decoding kernel takes no functions, and the other would copy the cache"
+    # No limit on the batch can help here: `vmap` may yet add one.
+    padded_pairs = round_up(queries, _USUAL_TILE) * round_up(keys, _USUAL_TILE)
+    short = queries > decode.FEW_QUERIES and max(queries, keys) < _LONGEST_TILE
+    if keys < _USUAL_TILE or (short and padded_pairs > 2 * queries * keys):
+        return "the sequences are short, and padding them to whole tiles would multiply the memory"
     return None
 
 
@@ -165,7 +182,9 @@ def backward(
     if cached := [name for name in ("key", "value") if name in names]:
         gradients |= backward_kernels.key_value_gradients(operands, upstream, call, cached)
     if operands.sinks is not None and "sinks" in names:
-        terms = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse) * baseline)
+        terms = jnp.where(
+            lse == -jnp.inf, 0, sink_weight(operands.sinks[..., None], lse) * baseline
+        )
         gradients["sinks"] = backward_kernels.sum_over_shared(-terms.sum(-1), operands.sinks)
     return gradients
 
@@ -183,7 +202,7 @@ def _rounding_correction(operands: Operands, call: KernelCall, lse: Array) -> Ar
         shifted = operands._replace(biases=biases, sinks=None, dropout_seeds=None)
         total = jnp.exp(forward_kernel.attend(shifted, call._replace(shifted=True))[1])
         if operands.sinks is not None:
-            total += jnp.exp(operands.sinks[..., None] - lse)
+            total += sink_weight(operands.sinks[..., None], lse)
         return jnp.where(coarse & (total != 0), 1 / total, 1)
 
     return lax.cond(coarse.any(), measure, lambda: jnp.ones_like(lse))

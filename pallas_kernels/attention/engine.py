@@ -161,7 +161,9 @@ def swizzled(width: int, dtype: Any, tiled: bool) -> tuple[Any, ...]:
     """Returns the transforms that spread rows of `width` numbers over all memory banks."""
     api: Any = plgpu  # mypy takes both transforms for abstract.
     tiling = [api.TilingTransform((8, width))] if tiled else []
-    return (*tiling, api.SwizzleTransform(width * jnp.dtype(dtype).itemsize))
+    row_bytes = width * jnp.dtype(dtype).itemsize
+    # A swizzle permutes the chunks of 16 bytes in a row, so a row of one chunk has none.
+    return (*tiling, api.SwizzleTransform(row_bytes)) if row_bytes > 16 else ()
 
 
 def swizzle_width(tile: Any) -> int | None:

@@ -18,6 +18,7 @@ from pallas_kernels.attention.tiles import MAX_HEAD_SIZE, Tiles, head_multiple, 
 from pallas_kernels.gpus import Capability, limits
 
 _FLOAT8, _FIRST_WITH_FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2), (8, 9)
+_FEW_PAIRS = 2**20
 
 
 class Call(NamedTuple):
@@ -40,6 +41,11 @@ class Call(NamedTuple):
     value_scale: Array | None = None
     traced_scale: Array | None = None
     soft_cap: float | None = None
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        narrow = 1 in (self.key_pages.dtype.itemsize, self.value_pages.dtype.itemsize)
+        return ("8-bit paged attention" if narrow else "paged attention",)
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -135,13 +141,16 @@ def _runs(call: Call, group: int, length: int) -> Any:
         count = tokens * group // length + min(batch + 2, tokens)
     first, stop = starts[:-1] * group, starts[1:] * group
     own = (stop - first + length - 1) // length
-    # Comparing all pairs makes few launches, where a scan and a search would make many.
-    order = xp.arange(len(own))
-    step = xp.arange(count)[::-1, None] - xp.where(order < order[:, None], own, 0).sum(1)
-    sequence = (order - (call.query_starts is not None)).clip(0, batch - 1)
-    fields = (sequence, first + step * length, xp.minimum(first + (step + 1) * length, stop))
-    found = (step >= 0) & (step < own)
-    return xp.stack([xp.where(found, x, 0).sum(1) for x in fields], 1).astype(np.int32)
+    ends, number = xp.cumsum(own), xp.arange(count)[::-1]
+    if call.query_starts is None:
+        owner = number // own[0]
+    else:  # Comparing all pairs takes one launch, but its work grows with their square.
+        method = "compare_all" if count * len(own) <= _FEW_PAIRS else "scan_unrolled"
+        owner = jnp.searchsorted(ends[:-1], number, "right", method=method)
+    first, stop = first[owner] + (number - (ends - own)[owner]) * length, stop[owner]
+    sequence = (owner - (call.query_starts is not None)).clip(0, batch - 1)
+    fields = (sequence, first, xp.minimum(first + length, stop))
+    return xp.stack([xp.where(first < stop, x, 0) for x in fields], 1).astype(np.int32)
 
 
 def _broadcast_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -132,5 +132,10 @@ def normalizer(peak: Array, mass: Array, sink: Array | None) -> tuple[Array, Arr
     if sink is not None:
         earlier, peak = peak, jnp.maximum(peak, sink)
         share = jnp.exp(earlier - finite_origin(peak))
-        total = mass * share + jnp.exp(sink - finite_origin(peak))
+        total = mass * share + sink_weight(sink, peak)
     return jnp.where(mass == 0, 0, share / total), peak + jnp.log(total)
+
+
+def sink_weight(sink: Array, top: Array) -> Array:
+    """Returns `exp(sink - top)`, which is 1 where both are the same infinity."""
+    return jnp.exp(jnp.where(top == sink, 0, sink - top))

@@ -14,6 +14,8 @@ from pallas_kernels.attention.engine import Index, divide
 _BLOCKS_PER_MULTIPROCESSOR = 2
 # A split writes as many bytes as one step reads, so it should take several steps.
 _LEAST_STEPS = 4
+# Unrolled, the join is one launch, but each split adds to the time that it takes to compile.
+_MOST_UNROLLED = 40
 
 
 def count_splits(blocks: int, steps: int, multiprocessors: int) -> int:
@@ -34,6 +36,11 @@ def own_steps(steps: Index, split: Index, splits: int) -> tuple[Any, Array]:
 
 def join(totals: Array, peaks: Array, masses: Array, sinks: Array | None) -> tuple[Array, Array]:
     """Takes the splits along the first axis. Returns the output and the log-sum-exp."""
+    if len(totals) > _MOST_UNROLLED:
+        peak = peaks.max(0, keepdims=True)
+        shares = jnp.exp(peaks - softmax.finite_origin(peak))
+        total, mass = (x.sum(0)[None] for x in (totals * shares[..., None], masses * shares))
+        totals, peaks, masses = total, peak, mass
     # XLA would compute each row's weights in launches of their own, unless they are shaped like the
     # output. An element whose total is NaN comes out NaN anyway.
     spread_peaks = jnp.where(jnp.isnan(totals), totals, peaks[..., None])

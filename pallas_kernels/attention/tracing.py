@@ -105,6 +105,8 @@ def _body(eqn: Any) -> Any:
 
 def unsupported_reason(jaxpr: Any) -> str | None:
     """Returns what a function does that a kernel cannot, or None."""
+    if any(x.aval.size > np.iinfo(np.int32).max for x in jaxpr.constvars):
+        return "indexes an array of 2**31 elements or more, and the kernels' offsets are int32"
     for eqn in _equations(jaxpr):
         name, result = eqn.primitive.name, eqn.outvars[0].aval
         atoms = [*eqn.invars, *eqn.outvars]

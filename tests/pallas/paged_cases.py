@@ -24,6 +24,7 @@ CASES = {
     "small_pages": _half((75, 9), page=3, heads=(1, 1), missing=((0, 4, -1),)),
     "int8": _int8((150, 70), (40, 1), heads=(4, 2), sizes=(128, 128)),
     "int8_float16": _int8((150, 3), dtype="float16", sizes=(96, 32)),
+    "int8_unswizzled": _int8((100, 3), sizes=(48, 16)),
     "float8": _int8((130, 64), stored="float8_e4m3fn", scale_shape=(None,), heads=(2, 2)),
     "float8_unscaled": _half((70,), 3, stored="float8_e5m2", dtype="float16", sizes=(256, 256)),
 }

@@ -10,6 +10,7 @@ import pytest
 
 import jaxops
 from pallas_kernels import gpus
+from pallas_kernels.attention import splits
 from tests.ops.attention.cases import check_case, make_case
 from tests.pallas.attention_cases import CASES, DECODING, F16
 from tests.pallas.compiling import GPUS
@@ -134,6 +135,32 @@ def test_hard_rows(queries):
     np.testing.assert_array_equal(out[:, :, 0, 0].T, [list(rows.values())] * queries)
 
 
+@pytest.mark.parametrize(("queries", "bias"), [(1, None), (40, np.zeros(3, np.float32))])
+def test_an_infinite_sink_takes_all_the_weight(queries, bias):
+    def attend(*arrays):
+        return pallas(*arrays[:3], bias, sinks=arrays[3], return_residual=True)
+
+    def both_passes(*arrays):
+        results, pull = jax.vjp(attend, *arrays)
+        return results, pull(jax.tree.map(jnp.ones_like, results))
+
+    with as_on("A100"):
+        (out, residual), (*rest, d_sink) = jax.jit(both_passes)(*toy(queries), np.float32([np.inf]))
+    for zeros in (out, *rest):
+        np.testing.assert_array_equal(zeros, 0)
+    np.testing.assert_array_equal(residual, np.inf)
+    np.testing.assert_array_equal(d_sink, queries)  # Each residual is the sink.
+
+
+def test_many_splits_join_as_few_do(rng):
+    totals, peaks, masses = (rng.uniform(1, 9, (50, 3, n)).astype("f") for n in (4, 1, 1))
+    for x, empty in ((totals, 0), (peaks, -np.inf), (masses, 0)):
+        x[::7] = x[:, 0] = empty
+    out, residual = jax.jit(splits.join)(totals, peaks[..., 0], masses[..., 0], np.float32(2))
+    total, mass = ((x * np.exp(peaks, dtype=float)).sum(0) for x in (totals, masses))
+    assert_close((out, residual), (total / (mass + np.exp(2)), np.log(mass + np.exp(2))[:, 0]))
+
+
 def test_the_largest_logits_stay_finite():
     query, key, value = toy(40)
     key[1] = 6e4
@@ -175,7 +202,7 @@ def test_refusals(reason, change):
 
 
 def test_xla_takes_over_a_backward_pass_that_is_refused():
-    with as_on("H100"):
+    with as_on("H100"), jaxops.use_implementation("pallas"):
         check_case(make_case((), 40, 50, 2, 1, 8, F16, bias=(2, 40, 50), sinks=True), None)
 
 
