@@ -4,14 +4,18 @@ import ast
 import dataclasses
 import enum
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxops
 from jaxops import __main__ as command_line
+from jaxops import probes
+from jaxops.core.cpu import target_cpu
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")])
@@ -106,23 +110,45 @@ def test_info(capsys):
     text = capsys.readouterr().out
     assert "device: cpu" in text
     assert "not an NVIDIA GPU" in text
+    assert f"processor: {target_cpu().name}" in text
+    assert f"({target_cpu().lanes} float32 lanes)" in text
+
+
+def only_probe(monkeypatch, function):
+    probe = probes.Probe("the probe", function, [(4, 8)], "float32")
+    monkeypatch.setattr(probes, "families", lambda: {"softmax": lambda: [probe]})
+
+
+def test_info_says_why_there_are_no_cpu_kernels(monkeypatch, capsys):
+    only_probe(monkeypatch, jaxops.softmax)
+    monkeypatch.setattr(command_line, "target_cpu", lambda: "llvmlite is not installed")
+    assert command_line.main(["info"]) == 0
+    assert "no CPU kernels: llvmlite is not installed" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_check_passes(capsys):
+def test_check_passes_and_runs_every_cpu_kernel(monkeypatch, capsys):
+    from jaxops.llvm.codegen import compiler
+
+    ran, register = set(), compiler.register
+    monkeypatch.setattr(
+        compiler, "register", lambda name, *a: (ran.add(name), register(name, *a))[1]
+    )
+    jax.clear_caches()
     assert command_line.main(["check"]) == 0
-    assert capsys.readouterr().out.count(" ok") == len(list(command_line._probes()))
+    count = sum(len(list(family())) for family in probes.families().values())
+    assert len(re.findall(r"xla +error .* ok", capsys.readouterr().out)) == count
+    source = "".join(path.read_text() for path in ROOT.glob("jaxops/llvm/**/*.py"))
+    assert ran >= set(re.findall(r'\blaunch\(\s*"(\w+)"', source)) > {"attention"}
 
 
-@pytest.mark.parametrize("fault", [1.01, float("nan")])
+@pytest.mark.parametrize("fault", [1.01, float("nan"), "an error"])
 def test_check_fails_on_a_mismatch(fault, monkeypatch, capsys):
     def faulty(x, implementation=None):
-        return jaxops.softmax(x, implementation=implementation) * (
-            fault if implementation == "xla" else 1
-        )
+        factor = fault if implementation == "xla" else 1
+        return jaxops.softmax(x, implementation=implementation) * factor
 
-    probe = command_line._Probe("faulty", faulty, [(4, 8)], "float32")
-    monkeypatch.setattr(command_line, "_probes", lambda: [probe])
+    only_probe(monkeypatch, faulty)
     assert command_line.main(["check"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 
@@ -130,12 +156,10 @@ def test_check_fails_on_a_mismatch(fault, monkeypatch, capsys):
 def test_check_names_a_probe_before_it_runs(monkeypatch, capsys):
     def stuck(x, implementation=None):
         if implementation == "xla":
-            raise TimeoutError
+            raise KeyboardInterrupt
         return jaxops.softmax(x)
 
-    probe = command_line._Probe("stuck", stuck, [(4, 8)], "float32")
-    monkeypatch.setattr(command_line, "_probes", lambda: [probe])
-    with pytest.raises(TimeoutError):
+    only_probe(monkeypatch, stuck)
+    with pytest.raises(KeyboardInterrupt):
         command_line.main(["check"])
-    printed = capsys.readouterr().out.split()
-    assert (printed[0], printed[-1]) == ("stuck,", "xla")
+    assert capsys.readouterr().out.split() == ["the", "probe", "float32", "xla"]

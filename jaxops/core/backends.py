@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from jax import Array
 
+from jaxops.core import verdict
 from jaxops.core.cpu import target_cpu
 from jaxops.core.device import target_gpu
 from jaxops.core.origin import Origin
@@ -87,7 +88,7 @@ class Backend:
 
 def _probe_gpu() -> Mapping[str, Any] | str:
     gpu = target_gpu()
-    return gpu if isinstance(gpu, str) else gpu._asdict()
+    return gpu if isinstance(gpu, str) else gpu._asdict() | {"verdict": verdict.failure}
 
 
 def _probe_cpu() -> Mapping[str, Any] | str:

@@ -8,15 +8,17 @@ import shutil
 import subprocess
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.backend import get_default_device
+from jax.extend.backend import backends, get_default_device
 
 _interpreted = jax.make_user_context(None)
 _warned_of_version = False
 # The first ptxas of CUDA 12.8.0, and that of 12.9.1, which mends it.
 _FIRST_BAD_PTXAS, _MENDED_PTXAS = (12, 8, 0), (12, 9, 86)
+_DRIVER_VERSION = Path("/sys/module/nvidia/version")
 
 
 class Gpu(NamedTuple):
@@ -38,6 +40,33 @@ def default_platform() -> str:
     return {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}.get(platform, "other")
 
 
+def device_for(platform: str | None) -> Any:
+    """Returns a local device of that platform, if the default one is not and there is one."""
+    if platform is None or platform == default_platform() or platform not in backends():
+        return default_device()
+    return jax.local_devices(backend=platform)[0]
+
+
+def attached_gpu() -> Any:
+    """Returns the default device if it is a GPU that can run code, not one only compiled for."""
+    if _interpreted.value is not None or "cuda" not in backends():
+        return None
+    return device if (device := default_device()) in jax.local_devices(backend="cuda") else None
+
+
+@functools.cache
+def describe(gpu: Any) -> dict[str, str]:
+    """Returns what a kernel's machine code and its behaviour depend on, beside jaxops."""
+    return {
+        "gpu": gpu.device_kind,
+        "driver": _driver_release(),
+        "cuda": gpu.client.platform_version,
+        "ptxas": _ptxas_release(),
+        "jax": jax.__version__,
+        "jaxlib": importlib.import_module("jaxlib.version").__version__,
+    }
+
+
 def target_gpu() -> Gpu | str:
     """Returns the GPU to build kernels for, or the reason why there is none."""
     capability, interpret, multiprocessors = _interpreted.value, True, None
@@ -53,11 +82,9 @@ def target_gpu() -> Gpu | str:
         return (
             f"the kernels need compute capability 8.0 or more, not {capability[0]}.{capability[1]}"
         )
-    reason = _unsupported_version()
+    reason = _unsupported_version() or (None if interpret else _check_ptxas())
     if reason and not interpret:
         _warn_once(f"jaxops uses XLA on this GPU: {reason}")
-    if not reason and not interpret:
-        _check_ptxas()
     return reason or Gpu(capability, interpret, multiprocessors)
 
 
@@ -94,14 +121,11 @@ def _unsupported_version() -> str | None:
 
 
 @functools.cache
-def _check_ptxas() -> None:
+def _check_ptxas() -> str | None:
     version = re.search(r"(\d+)\.(\d+)\.(\d+)", _ptxas_release())
     if version and _FIRST_BAD_PTXAS <= tuple(map(int, version.groups())) < _MENDED_PTXAS:
-        warnings.warn(
-            f"ptxas {version[0]} is known to miscompile causal attention kernels; install CUDA "
-            "12.9.1 or later, or set JAXOPS_IMPLEMENTATION=xla",
-            stacklevel=2,
-        )
+        return f"ptxas {version[0]} is known to miscompile kernels; install CUDA 12.9.1 or later"
+    return None
 
 
 def _ptxas_release() -> str:
@@ -109,9 +133,19 @@ def _ptxas_release() -> str:
     for name in ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"):
         for wheel in importlib.metadata.distributions(name=name):
             return wheel.version
-    if (program := shutil.which("ptxas")) is None:
+    return _output_of("ptxas", "--version")
+
+
+def _driver_release() -> str:
+    with contextlib.suppress(OSError):  # Under WSL there is no such file.
+        return _DRIVER_VERSION.read_text().strip()
+    return _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0")
+
+
+def _output_of(name: str, *arguments: str) -> str:
+    if (program := shutil.which(name)) is None:
         return ""
-    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    return subprocess.run([program, *arguments], capture_output=True, text=True).stdout.strip()
 
 
 def _warn_once(message: str) -> None:

@@ -111,7 +111,13 @@ def _standing_reason(
     if reason_here := passes.unsupported_reason(call):
         # An XLA form may refuse only the platform that was guessed, so it is asked again.
         return reason_here if backend.custom_call else None
-    return None if insisted else passes.slower_reason(call)
+    return None if insisted else passes.slower_reason(call) or _unproven(request, backend, call)
+
+
+def _unproven(request: Request, backend: Backend, call: Any) -> str | None:
+    """Asks a back end that gives a `verdict` about the call's kernels. It may run probes."""
+    verdict = request.machines[backend.name].get("verdict")
+    return verdict(getattr(call, "families", ())) if verdict else None
 
 
 def choose(
