@@ -107,7 +107,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
         if call.smoothed:
             gradient += v["each"]
         if call.soft_cap is not None:
-            gradient *= 1 - jnp.square(z * (1 / call.soft_cap))
+            gradient *= jnp.where(z == -jnp.inf, 1.0, 1 - jnp.square(z * (1 / call.soft_cap)))
         return {"gradient": jnp.where(v["labels"] >= 0, gradient, 0.0).astype(call.logits.dtype)}
 
     rows = {"peak": peak, "share": d_log_total * jnp.exp(-log_total), "picked": d_picked}
@@ -118,7 +118,10 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
 
 
 def _capped(z: Array, cap: float | None) -> Array:
-    return z if cap is None else cap * capping_tanh(z * (1 / cap), cap)
+    """A logit of -inf excludes its class, and stays as it is."""
+    if cap is None:
+        return z
+    return jnp.where(z == -jnp.inf, z, cap * capping_tanh(z * (1 / cap), cap))
 
 
 def _run(call: Call, program: Program, **rows: Array) -> dict[str, Array]:

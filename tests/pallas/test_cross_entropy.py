@@ -33,3 +33,13 @@ def test_hard_rows(smoothing):
         options = {"label_smoothing": smoothing, "implementation": "pallas"}
         actual = jax.jit(lambda *xs: jaxops.cross_entropy(*xs, **options))(logits, labels)
     assert_each_close(actual, np.array([np.log(9001), np.inf if smoothing else 0, *[np.nan] * 4]))
+
+
+def test_a_soft_cap_leaves_a_class_excluded():
+    logits = np.float32([[0] * 4 + [-np.inf] * 36])
+    options = {"logits_soft_cap": 2.0, "implementation": "pallas"}
+    step = jax.value_and_grad(lambda x: jaxops.cross_entropy(x, np.array([0]), **options).sum())
+    with jaxops.interpret_kernels():
+        loss, gradient = jax.jit(step)(logits)
+    np.testing.assert_allclose(loss, np.log(4), atol=1e-6)
+    np.testing.assert_allclose(gradient[0], [-0.75] + [0.25] * 3 + [0] * 36, atol=1e-6)
