@@ -114,10 +114,11 @@ def _paged(
     table, lengths = (np.arange(120) * 7 % 120).reshape(3, 40), np.array([630, 77, 300])
 
     def attend(query: jax.Array, keys: Any, values: Any, **keywords: Any) -> Any:
-        if stored is not None:
-            (keys, keywords["key_scale"]), (values, keywords["value_scale"]) = (
-                jaxops.quantize(x, stored) for x in (keys, values)
+        if stored is not None:  # With no barrier, XLA may skip the rounding in the reference.
+            pools = jax.lax.optimization_barrier(
+                [jaxops.quantize(x, stored) for x in (keys, values)]
             )
+            (keys, keywords["key_scale"]), (values, keywords["value_scale"]) = pools
         return jaxops.paged_attention(query, keys, values, table, lengths, **options | keywords)
 
     shapes = [(*rows, 4, 128), *[(120, 16, 2, 128)] * 2]
@@ -194,7 +195,7 @@ def program(probe: Probe, implementation: Implementation) -> Callable[..., Any]:
 
     def loss(*arrays: jax.Array) -> jax.Array:
         first = jax.tree.leaves(function(*arrays))[0]
-        return jnp.vdot(first.astype(jnp.float32), _pattern(first.size))
+        return jnp.vdot(first.astype(jnp.float32), jnp.cos(jnp.arange(first.size)))
 
     def both(*arrays: jax.Array) -> Any:
         return function(*arrays), jax.grad(loss, tuple(range(len(arrays))))(*arrays)

@@ -7,6 +7,7 @@ import pathlib
 import pytest
 
 import jaxops
+from jaxops.core import backends
 from jaxops.core.device import target_gpu
 from tests.pallas import compiling
 
@@ -78,3 +79,9 @@ def compile_for():
         give_up(f"compiling for a GPU needs Linux and `pip install {' '.join(missing)}`")
     yield compiling.compile_for
     compiling.stop_workers()
+
+
+@pytest.fixture
+def no_cpu_kernels(monkeypatch):
+    """Sends what the interpreted kernels refuse to XLA, as on a GPU."""
+    monkeypatch.setattr(backends, "target_cpu", lambda: "this test plays a GPU")

@@ -201,6 +201,7 @@ def test_refusals(reason, change):
         jax.eval_shape(change, *toy(3))
 
 
+@pytest.mark.usefixtures("no_cpu_kernels")
 def test_xla_takes_over_a_backward_pass_that_is_refused():
     with as_on("H100"), jaxops.use_implementation("pallas"):
         check_case(make_case((), 40, 50, 2, 1, 8, F16, bias=(2, 40, 50), sinks=True), None)

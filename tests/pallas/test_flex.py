@@ -86,6 +86,7 @@ def test_mapped_over_the_table(rng):
         (flex.alibi, 1, ["xla"], "would copy the cache"),
     ],
 )
+@pytest.mark.usefixtures("no_cpu_kernels")
 def test_what_cannot_be_lowered_goes_to_xla(score, queries, choices, reason, rng):
     function = functools.partial(flex.with_gradients, flex.Case(score).ours)
     with jaxops.interpret_kernels():

@@ -59,6 +59,7 @@ def test_mapped_with_a_traced_scale_and_differentiated(rng):
         ("float16", "float16", 40, "steps of 16"),
     ],
 )
+@pytest.mark.usefixtures("no_cpu_kernels")
 def test_other_calls_go_to_xla(query, pool, size, reason):
     query, pool = jnp.ones((1, 1, 1, size), query), jnp.ones((2, 16, 1, size), pool)
     with jaxops.interpret_kernels():
