@@ -31,6 +31,7 @@ from jaxops.ops.losses import cross_entropy, linear_cross_entropy
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
 from jaxops.ops.order import argsort, sort, top_k
 from jaxops.ops.quantize import Quantized, quantize
+from jaxops.ops.quantized_weight import QuantizedWeight, quantize_weight
 from jaxops.ops.recurrent.layers import GRUResult, LSTMResult, gru, lstm
 from jaxops.ops.recurrent.stack import RNNResult, rnn
 from jaxops.ops.recurrent.stack_weights import RNNWeights
@@ -71,6 +72,7 @@ __all__ = [
     "LayerNormResult",
     "MultiHeadAttnWeights",
     "Quantized",
+    "QuantizedWeight",
     "RNNResult",
     "RNNWeights",
     "RopeFrequencies",
@@ -121,6 +123,7 @@ __all__ = [
     "ports",
     "prod",
     "quantize",
+    "quantize_weight",
     "reduce_tensor",
     "ring_attention",
     "rms_norm",

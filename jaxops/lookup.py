@@ -19,6 +19,7 @@ from jaxops.ops import (
     normalization,
     order,
     quantize,
+    quantized_weight,
     sampling,
     softmax,
 )
@@ -60,6 +61,7 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     order.top_k,
     paged.paged_attention,
     quantize.quantize,
+    quantized_weight.quantize_weight,
     reduce_tensor.reduce_tensor,
     ring.ring_attention,
     rope.rope,

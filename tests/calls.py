@@ -59,6 +59,7 @@ CALLS = {
     ),
     "merge_attention": ([jaxops.AttentionResult([2, 3], [2])] * 2, {}),
     "quantize": ([[2, 3], "int8"], {}),
+    "quantize_weight": ([[2, 16], "int8"], {"group_size": 16}),
     "filter_logits": ([[2, 3]], {"temperature": 0.5, "top_k": 3, "top_p": 1.0, "min_p": 0.0}),
     "sample": ([lambda: jax.random.key(0), [2, 3]], {"top_p": 0.9}),
     "rope": ([[2, 1, 4], LENGTHS], {}),

@@ -1,5 +1,6 @@
 """A linear layer."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_array, as_floating, static_flag
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
+from jaxops.core.casts import is_float8
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.quantize import Quantized
+from jaxops.ops.quantized_weight import QuantizedWeight, read_quantized
 from jaxops.ops.reductions.arguments import DType, inexact_dtype
 from jaxops.reference import linear as reference
 from jaxops.xla import linear as xla
@@ -21,16 +24,35 @@ from jaxops.xla import linear as xla
 def _layout(x: Array, weight: Array, inputs_first: bool) -> Layout:
     rows = tuple(f"row{axis}" for axis in range(x.ndim - 1))
     matrix = ("input", "output") if inputs_first else ("output", "input")
-    return {"x": (*rows, "input"), "weight": rows[: weight.ndim - 2] + matrix}, [(*rows, "output")]
+    stored = dict.fromkeys(("weight", "scale", "offset"), rows[: weight.ndim - 2] + matrix)
+    return {"x": (*rows, "input"), **stored}, [(*rows, "output")]
 
 
-_OP = Op(reference.product, _layout, {"xla": xla.PASSES}, broadcasts=True)
+def _llvm(name: str) -> Passes[Any]:
+    from jaxops.llvm.linear import matmul
+
+    return getattr(matmul, name)
+
+
+_OP = Op(
+    reference.product,
+    _layout,
+    {"llvm": functools.partial(_llvm, "PASSES"), "xla": xla.PASSES},
+    broadcasts=True,
+)
+# It has backward passes, since the formula's would keep the whole weight dequantized.
+_QUANTIZED_OP = Op(
+    reference.product,
+    _layout,
+    {"llvm": functools.partial(_llvm, "QUANTIZED_PASSES"), "xla": xla.QUANTIZED_PASSES},
+    broadcasts=True,
+)
 
 
 @accepts_foreign
 def linear(
     x: ArrayLike,
-    weight: ArrayLike | Quantized,
+    weight: ArrayLike | QuantizedWeight | Quantized,
     bias: ArrayLike | None = None,
     *,
     inputs_first: bool = False,
@@ -38,20 +60,20 @@ def linear(
 ) -> Array:
     """Returns `x @ weight.T + bias`, accumulated in at least float32.
 
-    For a few rows, as in decoding, a CPU reads the weight once where it lies: it is neither
-    transposed nor widened as a whole. For more, this is the plain product.
+    On a CPU the weight is read where it lies, in its own dtype: it is neither transposed nor
+    converted as a whole. With a quantized weight, `x` may be rounded to 16 bits in small groups.
 
     Args:
         x: `[..., I]`.
-        weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`, or
-            the result of `quantize` along `I`, whose scale is applied before the sums are rounded.
+        weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`, a
+            `QuantizedWeight`, or the result of `quantize` along `I`. Those two get no gradient.
         bias: `[O]`.
         inputs_first: whether the weight is `[I, O]`, as in Flax and Haiku.
         implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `[..., O]`, of the type that `jax.numpy` gives. A float8 weight or bias has no say in it,
-        and integers give at least int32. With a `Quantized` weight it has the type of `x`.
+        and integers give at least int32. With a quantized weight it has the type of `x`.
 
     Example:
         >>> weight = jnp.array([[1, 2], [3, 4], [5, 6]], jnp.bfloat16)
@@ -61,6 +83,11 @@ def linear(
     inputs_first, scale = static_flag(inputs_first, "inputs_first"), None
     if isinstance(weight, Quantized):
         weight, scale = weight.values, as_floating(weight.scale, "weight.scale")
+    elif isinstance(weight, QuantizedWeight) and inputs_first:
+        raise ValueError(
+            "inputs_first must be False for a QuantizedWeight, which is always [O, I]; make it "
+            "with quantize_weight(kernel.T, dtype)"
+        )
     x, weight, bias = read_layer(x, weight, bias, inputs_first)
     outputs = weight.shape[inputs_first]
     if scale is not None and scale.shape not in ((), (outputs,)):
@@ -75,15 +102,17 @@ def linear(
 
 def read_layer(
     x: Any, weight: Any, bias: Any, inputs_first: bool | None = None
-) -> tuple[Array, Array, Array | None]:
+) -> tuple[Array, Any, Array | None]:
     """Checks that a layer's arrays fit together. `inputs_first` is None for an op without it."""
-    x, weight = as_array(x, "x"), as_array(weight, "weight")
+    x, quantized = as_array(x, "x"), isinstance(weight, QuantizedWeight)
+    weight = read_quantized(weight) if quantized else as_array(weight, "weight")
     form, other = ("[I, O]", "[O, I]") if inputs_first else ("[O, I]", "[I, O]")
-    if weight.ndim != 2:
+    if len(weight.shape) != 2:
         raise ValueError(f"weight must have shape {form}, got {weight.shape}; reshape it")
     outputs, inputs = weight.shape[::-1] if inputs_first else weight.shape
     if x.shape[-1:] != (inputs,):
         remedy = "weight.T" if inputs_first is None else f"inputs_first={not inputs_first}"
+        remedy = "weight.T to quantize_weight" if quantized else remedy
         raise ValueError(
             f"x must have shape [..., {inputs}] to match weight {form} = {weight.shape}, "
             f"got {x.shape}; for a weight that is stored as {other}, pass {remedy}"
@@ -123,30 +152,38 @@ def _promotable(x: Array) -> Any:
 @compiled
 def _linear(
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None,
     scale: Array | None,
     *,
     inputs_first: bool,
     implementation: Implementation | None,
 ) -> Array:
-    if scale is None:
+    operands: dict[str, Any] = {"x": x, "weight": weight}
+    bits = None
+    if isinstance(weight, QuantizedWeight):
+        weight, dtype, bits = lax.stop_gradient(weight), inexact_dtype(x.dtype), weight.bits
+        operands |= {"weight": weight.values, "scale": weight.scale, "offset": weight.offset}
+        narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # For the range.
+    elif scale is None:
         dtype, narrow = _result_dtype(x, weight, bias), _result_dtype(x, weight)
     else:
-        weight, scale = lax.stop_gradient((weight, scale))
+        operands["weight"], scale = lax.stop_gradient((weight, scale))
         dtype = inexact_dtype(x.dtype)
         narrow = _result_dtype(x.astype(dtype), weight)
+        bits = 8 if weight.dtype == jnp.int8 or is_float8(weight.dtype) else None
     sums = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     # float8 has a range of its own, which only a wider type is sure to hold.
-    operands = narrow if jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize > 1 else sums
+    operand_dtype = narrow if jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize > 1 else sums
     (y,) = dispatch.run(
-        _OP,
+        _OP if bits is None else _QUANTIZED_OP,
         "linear",
-        {"x": x, "weight": weight},
+        operands,
         implementation,
         inputs_first=inputs_first,
-        operand_dtype=operands,
+        operand_dtype=operand_dtype,
         dtype=sums,
+        bits=bits,
     )
     y = y if scale is None else y * scale.astype(sums)
     return (y if bias is None else y + bias.astype(sums)).astype(dtype)

@@ -1,20 +1,24 @@
-"""A linear layer on a few rows, where reading the weight is the whole cost.
+"""A linear layer for a CPU without its kernels, as in an exported program.
 
-XLA:CPU transposes and packs a product's right operand in every call, and widens a narrow operand
-as a whole first. So the weight goes on the left, and is widened a piece at a time.
+XLA:CPU transposes and packs a matmul's right operand in every call, and converts a narrow operand
+as a whole first. So the weight goes on the left, and is converted a strip of its rows at a time.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.core.backends import Passes
-from jaxops.numerics.moments import masked
+from jaxops.numerics.groups import dequantize
 from jaxops.xla import narrow, tuning
-from jaxops.xla.passes import separate_copies
-from jaxops.xla.reductions import folding
+
+# Beyond this many rows, packing the weight is a small part of the matmul.
+_FEW_ROWS = 32
+# The numbers in a strip: enough to repay a step, and few enough to stay in cache.
+_STRIP = 2**18
 
 
 class Call(NamedTuple):
@@ -27,80 +31,77 @@ class Call(NamedTuple):
     dtype: Any
     on_cpu: bool
     partitioned: bool
+    scale: Array | None = None
+    offset: Array | None = None
+    bits: int | None = None
+
+    @property
+    def stored(self) -> list[Array]:
+        return [a for a in (self.weight, self.scale, self.offset) if a is not None]
 
 
-def unsupported_reason(call: Call) -> str | None:
+def _unsupported_reason(call: Call) -> str | None:
     """Returns why the formula should run instead, or None."""
     if not call.on_cpu or call.partitioned:
         return "its forms are tuned for one CPU"
     if not jnp.issubdtype(call.dtype, jnp.floating) or 0 in (*call.x.shape, *call.weight.shape):
         return "its forms are for real numbers, and for axes that are not empty"
-    if math.prod(call.x.shape[:-1]) > tuning.LINEAR_ROWS or math.prod(call.weight.shape[:-2]) > 1:
-        return f"the formula is as fast beyond {tuning.LINEAR_ROWS} rows on one weight"
+    if any(math.prod(a.shape[:-2]) > 1 for a in call.stored):
+        return "its forms are for one weight"
+    if call.bits is None and math.prod(call.x.shape[:-1]) > _FEW_ROWS:
+        return f"the formula is as fast beyond {_FEW_ROWS} rows"
     if call.inputs_first and call.weight.dtype == call.dtype:
         return "the formula reads such a weight where it lies"
-    if call.inputs_first and call.weight.dtype == jnp.bfloat16 and not tuning.XLA_INDEXES_BFLOAT16:
-        return "this XLA would widen the whole weight to cut strips from it"
     return None
 
 
-def forward(call: Call) -> tuple[Array]:
-    """Returns what the reference does."""
-    weight = call.weight.reshape(call.weight.shape[-2:])
-    x = call.x.reshape(-1, call.x.shape[-1]).astype(call.dtype)
-    if call.inputs_first:
-        y = _by_strips_of_inputs(x, weight)
-    elif weight.dtype == x.dtype:
-        y = lax.optimization_barrier(weight @ x.T).T  # Or XLA would swap the operands back.
-    elif not tuning.XLA_FUSES_BROADCASTS and len(x) <= tuning.SEPARATE_LINEAR_ROWS:
-        # That XLA widens in registers for one row, as long as no other row shares the result.
-        pairs = zip(x[:, None], separate_copies(weight), strict=False)
-        y = jnp.concatenate([row @ w.T.astype(row.dtype) for row, w in pairs])
-    elif len(x) <= tuning.FOLDED_LINEAR_ROWS:
-        y = jnp.stack([_by_folding(row, weight) for row in x[:, None]])
+def _forward(call: Call) -> tuple[Array]:
+    return (_product(call, call.x.astype(call.operand_dtype), call.inputs_first),)
+
+
+def _backward(call: Call, _: Any, cotangents: Any) -> dict[str, Array]:
+    """x's gradient is the same product in the other layout."""
+    return {"x": _product(call, cotangents[0], not call.inputs_first).astype(call.x.dtype)}
+
+
+def _product(call: Call, x: Array, inputs_first: bool) -> Array:
+    rows, count = x.reshape(-1, x.shape[-1]).astype(call.dtype), call.weight.shape[-2]
+    columns = call.weight.shape[-1] if call.inputs_first else call.x.shape[-1]
+    strip = _strips(call, columns)
+    size = min(max(tuning.for_all_cores(_STRIP) // columns, 1), count)
+    whole, rest = divmod(count, size)
+
+    def add(first: Any, length: int, y: Array) -> Array:
+        return y + lax.dynamic_slice_in_dim(rows, first, length, 1) @ strip(first, length)
+
+    def write(first: Any, length: int, y: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(y, strip(first, length) @ rows.T, first, 0)
+
+    if call.weight.dtype == call.dtype:  # The barrier keeps XLA from swapping the operands back.
+        y = lax.optimization_barrier(strip(0, count) @ rows.T)
     else:
-        y = _by_strips(x, weight)
-    return (y.reshape(*call.x.shape[:-1], -1),)
+        step, shape = (add, (len(rows), columns)) if inputs_first else (write, (count, len(rows)))
+        y = jnp.zeros(shape, call.dtype)
+        y = lax.fori_loop(0, whole, lambda i, y: step(i * size, size, y), y)
+        y = step(whole * size, rest, y) if rest else y
+    return (y if inputs_first else y.T).reshape(*x.shape[:-1], -1)
 
 
-def _by_folding(row: Array, weight: Array) -> Array:
-    """Widens in registers: elementwise code begins each sum, and leaves a small part of it."""
-    packed, widen = narrow.packed(weight, row.dtype)
-    row = lax.optimization_barrier(row)  # Or XLA would compute it again for each output.
-    terms = [
-        masked(widen(part.take(packed)) * part.take(row), part.fresh)
-        for part in folding.cut(packed, 1, stored=packed is weight)
+def _strips(call: Call, columns: int) -> Callable[[Any, int], Array]:
+    """Returns a function that converts so many of the weight's rows."""
+    readers = [
+        narrow.as_integers(a) if narrow.is_converted_whole(a.dtype) else (a, lambda piece: piece)
+        for a in (a.reshape(a.shape[-2:]) for a in call.stored)
     ]
-    return folding.finish(folding.pairwise(jnp.add, terms), 2).sum(1)
+
+    def strip(first: Any, length: int) -> Array:
+        pieces = [read(lax.dynamic_slice_in_dim(a, first, length)) for a, read in readers]
+        values, scale, offset = (*pieces, None, None)[:3]
+        assert values is not None
+        return dequantize(values, scale, offset, call.bits or 8, columns, call.dtype)
+
+    return strip
 
 
-def _by_strips(x: Array, weight: Array) -> Array:
-    """Widens a cache-sized strip of rows at a time. The last strip slides back to fit."""
-    weight, widen = narrow.packed(weight, x.dtype)
-    outputs, inputs = weight.shape
-    count = -(-outputs // max(tuning.for_all_cores(tuning.LINEAR_STRIP) // inputs, 1))
-    rows = -(-outputs // count)
-
-    def step(i: Array, y: Array) -> Array:
-        first = jnp.minimum(i * rows, outputs - rows)
-        strip = widen(lax.dynamic_slice_in_dim(weight, first, rows))
-        return lax.dynamic_update_slice_in_dim(y, strip @ x.T, first, 0)
-
-    return lax.fori_loop(0, count, step, jnp.zeros((outputs, len(x)), x.dtype)).T
-
-
-def _by_strips_of_inputs(x: Array, weight: Array) -> Array:
-    """Does the same for a weight `[I, O]`, whose strips each give a part of every sum."""
-    weight, widen = narrow.packed(weight, x.dtype)
-    inputs, outputs = weight.shape
-    rows = min(max(tuning.for_all_cores(tuning.LINEAR_STRIP) // outputs, 1), inputs)
-    count, rest = divmod(inputs, rows)
-
-    def part(first: Any, length: int) -> Array:
-        strip = widen(lax.dynamic_slice_in_dim(weight, first, length))
-        return lax.dynamic_slice_in_dim(x, first, length, 1) @ strip
-
-    return lax.fori_loop(0, count, lambda i, y: y + part(i * rows, rows), part(count * rows, rest))
-
-
-PASSES = Passes(Call, forward, unsupported_reason=unsupported_reason)
+PASSES = Passes(Call, _forward, None, _unsupported_reason)
+QUANTIZED_PASSES = Passes(Call, _forward, _backward, _unsupported_reason)

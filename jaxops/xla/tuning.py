@@ -150,18 +150,6 @@ UNROLLED_TAGS = 64
 # they need outweigh the scores.
 BANDED_SLOTS = 16
 
-# Linear layers.
-
-# Beyond this many rows, packing the weight is a small part of the product.
-LINEAR_ROWS = 32
-# A narrow weight is folded once for each of up to this many rows. For more, a product of widened
-# strips is faster, in spite of writing them out.
-FOLDED_LINEAR_ROWS = 2
-# On jax 0.10 strips widen the whole weight first, which costs more than so many rows one by one.
-SEPARATE_LINEAR_ROWS = 8
-# The elements in such a strip: enough to repay a step, and few enough to stay in cache.
-LINEAR_STRIP = 2**18
-
 # Losses.
 
 # A chunk of the weight and its gradient stay in cache while the tokens pass. Long tiles of those

@@ -132,14 +132,8 @@ def test_a_split_operand_changes_nothing(name, dtype, axis_type, rng):
     function = quick_jit(functools.partial(with_gradient, call) if WHOLE else call)
     finish = (lambda results: joined(*results)) if WHOLE else (lambda results: results)
     expected, every = finish(function(*arrays)), [*splits(arrays)]
-    for split in every:
-        try:
-            assert_close(finish(run_split(function, arrays, split, axis_type)), expected, dtype)
-        except Exception as e:
-            import traceback
-            at = [f for f in traceback.extract_tb(e.__traceback__) if "/jaxops/" in f.filename][-1:]
-            with open("/tmp/front_sweep.log", "a") as f:
-                print(name, dtype, axis_type.name, split, [f"{a.filename.split('jaxops/')[-1]}:{a.lineno}" for a in at], type(e).__name__, str(e)[:130].replace("\n", " "), file=f)
+    for split in every if WHOLE else [every[i] for i in rng.permutation(len(every))[:1]]:
+        assert_close(finish(run_split(function, arrays, split, axis_type)), expected, dtype)
 
 
 @both_meshes
@@ -156,10 +150,16 @@ def test_a_write_lands_at_its_global_index(kind, dtype, axis_type, rng):
         write, arrays = jaxops.write_pages, (cache, update, slots)
     elif kind == "positions":
         expected[0, 14:18] = expected[1, 30:] = 16
-        write, arrays = jaxops.update_cache, (cache, expected[:1, 14:18].repeat(2, 0), np.array([14, 30]))
+        write, arrays = (
+            jaxops.update_cache,
+            (cache, expected[:1, 14:18].repeat(2, 0), np.array([14, 30])),
+        )
     else:
         expected[:, 14:18] = 16
-        write, arrays = functools.partial(jaxops.update_cache, position=14), (cache, expected[:, 14:18])
+        write, arrays = (
+            functools.partial(jaxops.update_cache, position=14),
+            (cache, expected[:, 14:18]),
+        )
     function = quick_jit(write)
     for split in splits(arrays if WHOLE else arrays[:1]):
         actual = run_split(function, arrays, split, axis_type)

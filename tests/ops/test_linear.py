@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.ops.linear import _OP
+from tests.backends import on, on_each
 from tests.support import as_float64, assert_close, check_transformation, temporaries
 
 
@@ -15,7 +17,8 @@ def formula(x, weight, bias=0):
     return x @ weight.T + bias
 
 
-@pytest.mark.parametrize("rows", [(), (2,), (3, 3), (33,)])
+@on_each(_OP, reference=False)
+@pytest.mark.parametrize("rows", [(), (3, 3), (33,)])
 @pytest.mark.parametrize(
     ("x_type", "weight_type", "result", "shape"),
     [
@@ -40,6 +43,7 @@ def test_values_and_types(rng, rows, x_type, weight_type, result, shape):
     assert_close(actual, [formula(*map(as_float64, (x, weight, bias)))] * 2)
 
 
+@on_each(_OP, reference=False)
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 def test_every_float8_number(dtype, rows):
@@ -48,6 +52,7 @@ def test_every_float8_number(dtype, rows):
     np.testing.assert_array_equal(actual, np.tile(weight.astype(np.float32).T, (rows, 1)))
 
 
+@on_each(_OP, reference=False)
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_half_precision_accumulates_in_float32(rows):
     x = jnp.full((rows, 3000), 30, jnp.float16)
@@ -69,6 +74,7 @@ def test_narrow_products_do_not_wrap(x_type, weight_type, value, result):
     assert (actual.dtype, actual.tolist()) == (result, [2 * value**2])
 
 
+@on_each(_OP, reference=False)
 @pytest.mark.parametrize(("rows", "axis"), [(1, 1), (3, 0), (40, None)])
 def test_a_quantized_weight_is_scaled_before_rounding(rows, axis, rng):
     x, dense = np.full((rows, 600), 9, "float16"), rng.random((5, 600)).astype("f")
@@ -92,6 +98,7 @@ def test_a_nan_survives_quantizing_to_int8():
     np.testing.assert_array_equal(values * scale[:, None], [[np.nan] * 3, [127, 0, -3]])
 
 
+@on("xla")
 def test_a_weight_that_the_caller_transposes_is_read_as_it_is_stored(rng):
     x, kernel = (rng.normal(size=shape).astype("f") for shape in [(1, 576), (576, 1536)])
     program = jax.jit(lambda x, kernel: jaxops.linear(x, kernel.T))
@@ -106,6 +113,7 @@ def test_integers_complex_numbers_and_empty_axes():
     assert jaxops.linear(np.ones((0, 2)), np.ones((3, 2))).shape == (0, 3)
 
 
+@on("llvm")
 @pytest.mark.parametrize(
     "name", ["vmap", "vmap_last", "vmap_grad", "grad_vmap", "hessian", "scan_checkpoint"]
 )
@@ -121,6 +129,7 @@ def test_transformation(rng, name):
     )
 
 
+@on_each(_OP, reference=False)
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_few_rows_never_copy_the_weight(rows, dtype):

@@ -178,8 +178,7 @@ class Buffer:
         """Starts to load the first `count` elements into cache. It may point anywhere."""
         first = self._address_of(self.start)
         for byte in range(0, count * self.dtype.itemsize, CACHE_LINE):
-            line, kinds = ir.offset(first, "i8", str(byte)), (0, locality, 1)
-            ir.call("llvm.prefetch.p0", "void", ("ptr", line), *(("i32", str(n)) for n in kinds))
+            prefetch(first, byte, locality)
 
     def _address_of(self, start: Index) -> str:
         if (start := index(start)).name == "0":
@@ -208,6 +207,12 @@ class Buffer:
     def item(self) -> Value:
         """Loads a buffer that has no axes."""
         return self[0]
+
+
+def prefetch(address: str, byte: Index, locality: int = 2) -> None:
+    """Starts to load the cache line so many bytes after an address. It may lie anywhere."""
+    line, kinds = ir.offset(address, "i8", index(byte).name), (0, locality, 1)
+    ir.call("llvm.prefetch.p0", "void", ("ptr", line), *(("i32", str(n)) for n in kinds))
 
 
 def _within(valid: Value | None, first: Index, length: Index, size: Index) -> Value | None:

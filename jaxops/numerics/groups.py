@@ -1,0 +1,30 @@
+"""Weights in groups: integers of 8 or 4 bits, with a scale and perhaps an offset for each group."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def pack(values: Array) -> Array:
+    """Stores two int8 or uint8 numbers of 4 bits in each byte, the first in its low half."""
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)]
+    pairs = jnp.pad(values, padding).reshape(*values.shape[:-1], (values.shape[-1] + 1) // 2, 2)
+    return pairs[..., 0] & 15 | pairs[..., 1] << 4
+
+
+def dequantize(
+    values: Array, scale: Array | None, offset: Array | None, bits: int, columns: int, dtype: Any
+) -> Array:
+    """Returns the rows of `columns` numbers, by elementwise steps that XLA fuses."""
+    if bits == 4:
+        halves = values[..., None] << jnp.array([4, 0], values.dtype) >> 4
+        values = halves.reshape(*values.shape[:-1], 2 * values.shape[-1])[..., :columns]
+    if scale is None:
+        return values.astype(dtype)
+    wide, groups = jnp.promote_types(dtype, jnp.float32), scale.shape[-1]
+    grouped = values.reshape(*values.shape[:-1], groups, columns // max(groups, 1))
+    weight = grouped.astype(wide) * scale[..., None].astype(wide)
+    if offset is not None:
+        weight += offset[..., None].astype(wide)
+    return weight.reshape(*weight.shape[:-2], columns).astype(dtype)
