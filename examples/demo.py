@@ -40,7 +40,7 @@ def show_race(shape: tuple[int, ...]) -> None:
     data = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
     arrays = list(map(jnp.asarray, data))
     print(f"Causal attention on float32 {list(shape)}\n")
-    print(jaxops.explain(forward, jaxops.dot_product_attention, *arrays))
+    print(jaxops.explain(gradient, jaxops.dot_product_attention, *arrays))
     print(f"\n{'':18}{'error':>9}{'time, ms':>10}{'temporaries, MiB':>18}")
     for function in (forward, gradient):
         with jax.enable_x64(True):

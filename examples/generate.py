@@ -1,7 +1,8 @@
 """Streams greedy text from GPT-2 or a Llama-style model, for a batch of prompts, with a KV cache.
 
     python examples/generate.py "The lighthouse keeper" "Once upon a time, in a small town,"
-    python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct "The capital of Peru"
+    python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \\
+        --weights int8 "What is the capital of Peru?"
 
 `--model` is a name on Hugging Face, or a folder with config.json, tokenizer.json and safetensors.
 """
@@ -13,19 +14,24 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import jaxops
 
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from examples.lm import chat
 from examples.lm.checkpoints import Model, load
-from examples.lm.models import Network, Weights
+from examples.lm.models import Network, Weights, head
+
+# The steps of one call. Each call from Python costs about as much as a tenth of a step.
+_BURST = 8
 
 
 def _positions(length: int, position: Array, padding: Array) -> Array:
@@ -38,8 +44,6 @@ def _embed(network: Network, w: Weights, tokens: Array, position: Array, padding
     return network.embed(w, tokens, _positions(tokens.shape[1], position, padding))
 
 
-# All layers share this one program, and each updates its own cache in place.
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _layer(
     network: Network, w: Weights, x: Array, cache: list[Array], position: Array, padding: Array
 ) -> tuple[Array, list[Array]]:
@@ -59,50 +63,94 @@ def _layer(
     return network.layer(w, x, _positions(x.shape[1], position, padding), attend), cache
 
 
+# For the prompts all layers share this program, so that the first token comes soon.
+_read_prompts = jax.jit(_layer, static_argnums=0, donate_argnums=3)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _choose(network: Network, w: Weights, x: Array) -> tuple[Array, Array]:
-    logits = network.logits(w, x[:, -1:])
-    return jaxops.argmax(logits, axis=-1), logits[:, 0]
+    logits = network.logits(w, x[:, -1])
+    return jaxops.argmax(logits, axis=-1), logits
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _decode(
+    network: Network,
+    w: Weights,
+    layers: list[Weights],
+    caches: list[list[Array]],
+    tokens: Array,
+    position: Array,
+    padding: Array,
+    steps: Array,
+) -> tuple[Array, Array, list[list[Array]]]:
+    """Goes on from `tokens` `[B]`. Returns `_BURST` steps' tokens and logits, and the caches.
+
+    Only the first `steps` are computed.
+    """
+
+    def step(i: Array, state: Any) -> Any:
+        last, chosen, logits, caches = state
+        x = _embed(network, w, last[:, None], position + i, padding)
+        for n, layer in enumerate(layers):
+            x, caches[n] = _layer(network, layer, x, caches[n], position + i, padding)
+        last, own = _choose(network, w, x)
+        return last, chosen.at[i].set(last), logits.at[i].set(own), caches
+
+    shape = _BURST, len(tokens)
+    empty = jnp.zeros(shape, tokens.dtype), jnp.zeros((*shape, head(w).shape[0]), jnp.float32)
+    return lax.fori_loop(0, steps, step, (tokens, *empty, caches))[1:]
 
 
 def generate(
     model: Model, prompts: Sequence[Sequence[int]], steps: int
-) -> Iterator[tuple[np.ndarray, Array]]:
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields, step by step, each prompt's next token and the logits that chose it."""
     longest = max(map(len, prompts))
     if not all(prompts) or longest + steps > model.context:
         raise ValueError(
             f"each prompt needs a token, and all must end within {model.context} tokens"
         )
-    padding = jnp.array([longest - len(prompt) for prompt in prompts])
-    tokens = jnp.array([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
-    network, written = model.network, 0
+    if steps < 1:
+        return
+    padding = np.array([longest - len(prompt) for prompt in prompts], np.int32)
+    tokens = np.array([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
+    network, w, start = model.network, model.weights, np.int32(0)
     shape = (len(prompts), longest + steps, network.key_heads, network.head_size)
     caches = [[jnp.zeros(shape, jnp.float32) for _ in "kv"] for _ in model.layers]
 
-    for _ in range(steps):
-        position = jax.device_put(np.int32(written))
-        x = _embed(network, model.weights, tokens, position, padding)
-        for i, layer in enumerate(model.layers):
-            x, caches[i] = _layer(network, layer, x, caches[i], position, padding)
-        written += tokens.shape[1]
-        tokens, logits = _choose(network, model.weights, x)
-        yield np.asarray(tokens)[:, 0], logits
+    x = _embed(network, w, tokens, start, padding)
+    for i, layer in enumerate(model.layers):
+        x, caches[i] = _read_prompts(network, layer, x, caches[i], start, padding)
+    tokens, first = map(np.asarray, _choose(network, w, x))
+    yield tokens, first
+
+    done = 1
+    while done < steps:
+        count = min(_BURST, steps - done, done)  # Short bursts at first, for a short answer.
+        position = np.int32(longest + done - 1)
+        *found, caches = _decode(network, w, model.layers, caches, tokens, position, padding, count)
+        chosen, logits = (np.asarray(x)[:count] for x in found)
+        yield from zip(chosen, logits, strict=True)
+        tokens, done = chosen[-1], done + count
 
 
 def _texts(
-    model: Model, prompts: Sequence[str], steps: int, clock: list[tuple[float, int]]
+    model: Model, prompts: Sequence[str], steps: int, is_chat: bool, clock: list[tuple[float, int]]
 ) -> Iterator[list[str]]:
-    """Yields every prompt's text so far, until all have ended.
+    """Yields every prompt's text so far, or in a chat its reply, until all have ended.
 
     `clock` gains each step's time, and the number of prompts that it served.
     """
-    rows = [model.encode(prompt) for prompt in prompts]
-    running = set(range(len(rows)))
-    for tokens, _ in generate(model, [list(row) for row in rows], steps):
+    given = [chat.encode(model, text) if is_chat else model.encode(text) for text in prompts]
+    rows, running = [[] if is_chat else list(row) for row in given], set(range(len(given)))
+    for tokens, _ in generate(model, given, steps):
         clock.append((time.perf_counter(), len(running)))
         chosen = tokens.tolist()
         running = {i for i in running if chosen[i] not in model.end_tokens}
+        if len(clock) == 1:
+            for i in sorted(set(range(len(rows))) - running):
+                print(chat.ended_at_once(i + 1, is_chat), file=sys.stderr)
         for i in running:
             rows[i].append(chosen[i])
         # A character that spans tokens decodes to this mark until its last byte comes.
@@ -144,12 +192,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("prompts", nargs="*", default=defaults)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--tokens", type=int, default=40, help="the most new tokens a prompt gets")
+    parser.add_argument("--weights", choices=["int8", "int4"], help="quantize them on loading")
+    parser.add_argument("--chat", action="store_true", help="use the model's chat template")
     args = parser.parse_args(argv)
     clock: list[tuple[float, int]] = []
     try:
-        model = load(args.model)
+        model = load(args.model, args.weights)
         start = time.perf_counter()
-        _stream(_texts(model, args.prompts, max(args.tokens, 0), clock))
+        _stream(_texts(model, args.prompts, max(args.tokens, 0), args.chat, clock))
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
     if clock:

@@ -5,7 +5,7 @@
     python examples/serve.py prompts.txt --temperature 0 0.8 --top-p 0.9
 
 The file is UTF-8, with one prompt a line. Where an option has several values, the prompts take
-them in turn. `--model` is as in generate.py.
+them in turn. `--model`, `--weights` and `--chat` are as in generate.py.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, from any folder.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from examples.lm import chat
 from examples.lm.checkpoints import load
 from examples.lm.scheduler import Request
 from examples.lm.server import Server
@@ -89,6 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     add, count, share = parser.add_argument, _between(int, 1), _between(float, 0, 1)
     add("file", nargs="?", type=Path, help="without one, the example's own prompts")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--weights", choices=["int8", "int4"], help="quantize them on loading")
+    add("--chat", action="store_true", help="use the model's chat template")
     for option, number, default, meaning in [
         ("--tokens", count, 40, "the most new tokens a prompt gets"),
         ("--temperature", _between(float, 0), 0.0, "0 is greedy"),
@@ -116,7 +119,7 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpa
     return args
 
 
-def _run(server: Server, requests: Sequence[Request]) -> str:
+def _run(server: Server, requests: Sequence[Request], is_chat: bool) -> str:
     """Prints each text as it ends, with a line of progress below. Returns the summary."""
     scheduler, live = server.scheduler, sys.stderr.isatty()
     numbers = {request: i for i, request in enumerate(requests, 1)}
@@ -133,7 +136,10 @@ def _run(server: Server, requests: Sequence[Request]) -> str:
         print("\r\x1b[K" * live, end="", file=sys.stderr, flush=True)
         for request in ended:
             unfinished.remove(request)
-            text = server.model.tokenizer.decode([*request.prompt, *request.output])
+            if request.output[0] in server.model.end_tokens:
+                print(chat.ended_at_once(numbers[request], is_chat), file=sys.stderr)
+            shown = request.output if is_chat else [*request.prompt, *request.output]
+            text = server.model.tokenizer.decode(shown)
             print(f"[{numbers[request]}] {text}\n", flush=True)
         if unfinished and (live or ended):
             progress = (
@@ -162,16 +168,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         prompts = PROMPTS if args.file is None else read_prompts(args.file)
         print(f"Loading {args.model}, and compiling", file=sys.stderr)
-        model = load(args.model)
+        model = load(args.model, args.weights)
         requests = []
         for i, prompt in enumerate(prompts):
             own = {name: getattr(args, name)[i % len(getattr(args, name))] for name in _PER_REQUEST}
-            requests.append(
-                Request(model.encode(prompt), own.pop("tokens"), seed=args.seed + i, **own)
-            )
+            tokens = chat.encode(model, prompt) if args.chat else model.encode(prompt)
+            requests.append(Request(tokens, own.pop("tokens"), seed=args.seed + i, **own))
         server = Server(model, args.pages, args.page_size, args.batch, args.cache)
-        server.warm_up()
-        print(_run(server, requests), file=sys.stderr)
+        server.warm_up(samples=any(args.temperature))
+        print(_run(server, requests, args.chat), file=sys.stderr)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 

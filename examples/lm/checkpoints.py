@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import jaxops
-from examples.lm.files import WEIGHTS, Config, find, read_json, weight_files
+from examples.lm.files import TEMPLATE, WEIGHTS, Config, find, read_json, weight_files
 from examples.lm.models import ACTIVATIONS, Gpt2, Llama, Network, Weights
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -54,7 +55,8 @@ class Model(NamedTuple):
 class Tensors(dict[str, Any]):
     """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: str | None = None) -> None:
+        self.width = width
         self.keys_in_file: dict[str, str] = {}
         self.sources: list[_Source] = []
 
@@ -70,16 +72,27 @@ class Tensors(dict[str, Any]):
                 )
             keys, ours = [f"{source}.{part}" for source in sources], f"{name}.{part}"
             arrays, end = [x.T if transposed else x for x in map(self.pop, keys)], 0
-            weights[ours] = jnp.asarray(np.concatenate(arrays))
+            weights[ours] = self.stored(np.concatenate(arrays) if arrays[1:] else arrays[0])
             for key, x in zip(keys, arrays, strict=True):
                 rows = slice(end, end := end + len(x))
                 self.sources.append(_Source(self.keys_in_file[key], ours, rows, transposed))
         return weights
 
+    def stored(self, x: np.ndarray) -> Any:
+        """Quantizes a matrix, or a stack of them, if the model is to have a `width`."""
+        if self.width is None or x.ndim < 2:
+            return jnp.asarray(x)
+        group_size = next((n for n in (32, 16) if x.shape[-1] % n == 0), None)
+        # Waiting lets each stored tensor go before the next is copied.
+        return jax.block_until_ready(jaxops.quantize_weight(x, self.width, group_size=group_size))
 
-def load(name: str) -> Model:
-    """Loads a model from a folder, or else by its name on Hugging Face."""
-    folder = find(name, ["config.json", "tokenizer.json"], _SETTINGS)
+
+def load(name: str, width: str | None = None) -> Model:
+    """Loads a model from a folder, or else by its name on Hugging Face.
+
+    With a `width`, "int8" or "int4", every matrix is quantized, the embedding too.
+    """
+    folder = find(name, ["config.json", "tokenizer.json"], [*_SETTINGS, TEMPLATE])
     config, generation, tokenizing = (read_json(folder / file) for file in _SETTINGS)
 
     kind = config["model_type"]
@@ -88,7 +101,7 @@ def load(name: str) -> Model:
             f"config.json has the model_type {kind!r}; these examples run gpt2 and llama"
         )
     refuse(config, "quantization_config", "add_cross_attention", "rope_interleaved")
-    tensors = read_tensors(folder)
+    tensors = read_tensors(folder, width)
     network, weights, layers = _READERS[kind](config, tensors)
     if "lm_head.weight" in tensors or not config.get("tie_word_embeddings", kind == "gpt2"):
         weights |= tensors.take("head", "lm_head")
@@ -124,7 +137,7 @@ def save(model: Model, folder: Path) -> None:
         tensors[key] = np.ascontiguousarray(x.T if transposed else x)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
-    for file in (model.folder / name for name in (*_SETTINGS, "tokenizer.json")):
+    for file in (model.folder / name for name in (*_SETTINGS, TEMPLATE, "tokenizer.json")):
         if file.exists():
             shutil.copyfile(file, folder / file.name)
     config = read_json(folder / "config.json")
@@ -132,8 +145,8 @@ def save(model: Model, folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def read_tensors(folder: Path) -> Tensors:
-    tensors = Tensors()
+def read_tensors(folder: Path, width: str | None = None) -> Tensors:
+    tensors = Tensors(width)
     for file in (folder / name for name in weight_files(folder)):
         if not file.is_file():
             raise ValueError(f"the checkpoint lists {file}, which is missing; copy it again")

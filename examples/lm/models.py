@@ -1,6 +1,6 @@
 """GPT-2 and Llama on jaxops, for the examples to share. `checkpoints.load` gives their weights.
 
-A network is static, and holds no arrays. The weights keep the type that they were stored in, and
+A network is static, and holds no arrays. The weights keep their stored type or are quantized, and
 the arithmetic is float32. Attention is left to the caller, who may keep a cache. A network's
 `ops` may be `examples.lm.stock` in place of jaxops, for a comparison.
 """
@@ -8,7 +8,7 @@ the arithmetic is float32. Attention is left to the caller, who may keep a cache
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from jax import Array
 
 import jaxops
 
-Weights = dict[str, Array]
+# Each is an array, or a `QuantizedWeight`.
+Weights = dict[str, Any]
 # Takes a layer's query, key and value for the new tokens, and its scale if that is not the usual
 # one. It attends over all tokens so far.
 Attend = Callable[[Array, Array, Array, Array | None], Array]
@@ -105,5 +106,7 @@ class Llama(NamedTuple):
 Network = Gpt2 | Llama
 
 
-def _rows(table: Array, numbers: Array) -> Array:
+def _rows(table: Any, numbers: Array) -> Array:
+    if isinstance(table, jaxops.QuantizedWeight):
+        return jax.tree.map(lambda leaf: leaf[numbers], table).dequantize()
     return table[numbers].astype(jnp.float32)

@@ -34,7 +34,7 @@ class Scheduler:
     def __init__(self, pages: int, page_size: int, batch: int, context: int) -> None:
         self.pages, self.page_size, self.batch, self.context = pages, page_size, batch, context
         # A step has one of these numbers of rows, so that few programs serve.
-        self.sizes = (batch, 2 * batch, 8 * batch)
+        self.sizes = (*(n for n in (1, 4) if n < batch), batch, 2 * batch, 8 * batch)
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
         self.free = list(range(pages))
@@ -60,7 +60,8 @@ class Scheduler:
         while self.waiting and len(self.running) < self.batch and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
         wanted = [len(request.unread) for request in self.running]
-        size = max(n for n in self.sizes if n == self.batch or 3 * n <= 4 * sum(wanted))
+        least = min(n for n in self.sizes if n >= min(sum(wanted), self.batch))
+        size = max(n for n in self.sizes if n == least or 3 * n <= 4 * sum(wanted))
         # Prompts are read in order, after all who decode, so a shared page is written before use.
         room, work = size, []
         for request, count in zip(self.running, wanted, strict=True):

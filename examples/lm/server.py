@@ -1,4 +1,4 @@
-"""Runs the steps that a `Scheduler` plans, on a paged cache, in five compiled programs."""
+"""Runs the steps that a `Scheduler` plans, on a paged cache, in a few compiled programs."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,12 @@ from examples.lm.scheduler import Request, Scheduler
 
 # One layer's pools, by the names of `paged_attention`'s arguments.
 Cache = dict[str, Array]
+# With so few rows, a layer takes little longer than a call from Python. So a call runs several.
+_FEW_ROWS, _MOST_LAYERS = 4, 6
 
 
 class _Batch(NamedTuple):
-    """One step, padded to the largest. The first three have a number for each row."""
+    """One step. The first three have a number for each row, and the rest for each request."""
 
     tokens: Any
     positions: Any
@@ -36,18 +38,14 @@ def _embed(network: Network, w: Weights, batch: _Batch) -> Array:
     return network.embed(w, batch.tokens[None], batch.positions[None])
 
 
-# All layers share one program for each size of step, and each updates its own pools in place.
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
-def _layer(
-    network: Network, rows: int, w: Weights, x: Array, cache: Cache, batch: _Batch
-) -> tuple[Array, Cache]:
+def _layer(network: Network, w: Weights, x: Array, cache: Cache, batch: _Batch) -> Array:
     def attend(query: Array, key: Array, value: Array, scale: Array | None) -> Array:
         new = {"key_pages": key[0], "value_pages": value[0]}
         for name in ("key", "value") if "key_scale" in cache else ():
             pages = f"{name}_pages"
             new[pages], new[f"{name}_scale"] = jaxops.quantize(new[pages], cache[pages].dtype)
         for name, update in new.items():
-            cache[name] = jaxops.write_pages(cache[name], update, batch.slots[:rows])
+            cache[name] = jaxops.write_pages(cache[name], update, batch.slots)
         return jaxops.paged_attention(
             query[0],
             cache["key_pages"],
@@ -60,19 +58,26 @@ def _layer(
             value_scale=cache.get("value_scale"),
         )[None]
 
-    y = network.layer(w, x[:, :rows], batch.positions[None, :rows], attend)
-    return x.at[:, :rows].set(y), cache
+    return network.layer(w, x, batch.positions[None], attend)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _choose(network: Network, w: Weights, x: Array, batch: _Batch) -> Array:
+# All layers share one program for each size of step, and each updates its own pools in place.
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _layers(
+    network: Network, layers: list[Weights], x: Array, caches: list[Cache], batch: _Batch
+) -> tuple[Array, list[Cache]]:
+    for w, cache in zip(layers, caches, strict=True):
+        x = _layer(network, w, x, cache, batch)
+    return x, caches
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _choose(network: Network, samples: bool, w: Weights, x: Array, batch: _Batch) -> Array:
     logits = network.logits(w, x[0, batch.starts[1:] - 1])
+    if not samples:  # The same tokens, with no noise to draw.
+        return jaxops.argmax(logits, axis=-1)
     keys = jax.vmap(lambda pair: jax.random.fold_in(jax.random.key(pair[0]), pair[1]))(batch.seeds)
-    return jax.lax.cond(
-        batch.sampling["temperature"].any(),
-        lambda: jaxops.sample(keys, logits, **batch.sampling),
-        lambda: jaxops.argmax(logits, axis=-1),  # The same tokens, with no noise to draw.
-    )
+    return jaxops.sample(keys, logits, **batch.sampling)
 
 
 class Server:
@@ -96,10 +101,11 @@ class Server:
         """What one page takes, over all layers."""
         return sum(x.nbytes for x in jax.tree.leaves(self.caches)) // self.scheduler.pages
 
-    def warm_up(self) -> None:
+    def warm_up(self, samples: bool = False) -> None:
         """Compiles every program, by steps that hold nothing but padding."""
         for rows in self.scheduler.sizes:
-            self._step(rows, [])
+            for each in {False, samples}:
+                self._step(rows, [], each)
 
     def serve(self, requests: Sequence[Request]) -> Iterator[None]:
         """Serves until all requests are done, and yields after each step. More may be submitted."""
@@ -107,7 +113,8 @@ class Server:
             self.scheduler.submit(request)
         while self.scheduler.running or self.scheduler.waiting:
             rows, work = self.scheduler.plan()
-            for (request, count), token in zip(work, self._step(rows, work), strict=False):
+            tokens = self._step(rows, work, any(request.temperature for request, _ in work))
+            for (request, count), token in zip(work, tokens, strict=False):
                 request.written += count
                 if not request.unread:
                     request.output.append(token)
@@ -115,23 +122,25 @@ class Server:
                         self.scheduler.finish(request)
             yield
 
-    def _step(self, rows: int, work: Sequence[tuple[Request, int]]) -> list[int]:
-        model, batch = self.model, jax.device_put(self._pack(work))
+    def _step(self, rows: int, work: Sequence[tuple[Request, int]], samples: bool) -> list[int]:
+        model, batch = self.model, jax.device_put(self._pack(rows, work))
         x = _embed(model.network, model.weights, batch)
-        for i, layer in enumerate(model.layers):
-            x, self.caches[i] = _layer(model.network, rows, layer, x, self.caches[i], batch)
-        return _choose(model.network, model.weights, x, batch).tolist()
+        count, most = len(model.layers), _MOST_LAYERS if rows <= _FEW_ROWS else 1
+        length = max(n for n in range(1, most + 1) if count % n == 0)
+        for run in (slice(first, first + length) for first in range(0, count, length)):
+            layers, caches = model.layers[run], self.caches[run]
+            x, self.caches[run] = _layers(model.network, layers, x, caches, batch)
+        return _choose(model.network, samples, model.weights, x, batch).tolist()
 
-    def _pack(self, work: Sequence[tuple[Request, int]]) -> _Batch:
+    def _pack(self, rows: int, work: Sequence[tuple[Request, int]]) -> _Batch:
         limits, size = self.scheduler, self.scheduler.page_size
-        tokens, positions = np.zeros((2, limits.sizes[-1]), np.int32)
-        slots, starts = np.full_like(tokens, -1), np.zeros(limits.batch + 1, np.int32)
-        table = np.zeros((limits.batch, min(limits.pages, -(-limits.context // size))), np.int32)
-        lengths, seeds = np.zeros(limits.batch, np.int32), np.zeros((limits.batch, 2), np.uint32)
+        requests = min(rows, limits.batch)
+        tokens, positions = np.zeros((2, rows), np.int32)
+        slots, starts = np.full_like(tokens, -1), np.zeros(requests + 1, np.int32)
+        table = np.zeros((requests, min(limits.pages, -(-limits.context // size))), np.int32)
+        lengths, seeds = np.zeros(requests, np.int32), np.zeros((requests, 2), np.uint32)
         sampling: dict[str, Any] = {"top_k": np.zeros_like(lengths)}
-        sampling |= {
-            x: np.zeros(limits.batch, np.float32) for x in ("temperature", "top_p", "min_p")
-        }
+        sampling |= {x: np.zeros(requests, np.float32) for x in ("temperature", "top_p", "min_p")}
         for i, (request, count) in enumerate(work):
             starts[i + 1 :], lengths[i] = starts[i] + count, request.written + count
             own, at = slice(starts[i], starts[i + 1]), np.arange(request.written, lengths[i])

@@ -5,6 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+# For each number of bits, the scales to try are a group's largest magnitude over these. The first
+# always fits. The largest magnitude becomes negative, since that side has one more integer.
+DIVISORS = {8: (127, 127.5, 128, 128.5), 4: (7, 7.25, 7.5, 7.75, 8, 8.25, 8.45)}
+
 
 def pack(values: Array) -> Array:
     """Stores two int8 or uint8 numbers of 4 bits in each byte, the first in its low half."""

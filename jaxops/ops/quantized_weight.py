@@ -10,15 +10,31 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core import arguments, sharding
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import saturate
+from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.op import Layout, Op
 from jaxops.core.serialization import serializable
 from jaxops.core.tracing import compiled
 from jaxops.numerics import groups
+from jaxops.reference import quantized_weight as reference
 
 _GROUP_STEP = 16
-# Each gives a scale to try: a group's largest magnitude over it. The first clips nothing.
-_DIVISORS = {8: (127, 127.5, 128, 128.5), 4: (7, 7.5, 7.75, 8, 8.25, 8.5)}
+
+
+def _layout(weight: Array) -> Layout:
+    labels = (*(f"axis{i}" for i in range(weight.ndim - 1)), None)
+    return {"weight": labels}, (labels, labels)
+
+
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import quantized_weight
+
+    return quantized_weight.PASSES
+
+
+_OP = Op(reference.quantize_weight, _layout, {"llvm": _llvm}, broadcasts=True)
 
 
 @serializable
@@ -97,7 +113,11 @@ class QuantizedWeight:
 
 @accepts_foreign
 def quantize_weight(
-    weight: ArrayLike, dtype: DTypeLike, *, group_size: int | None = 32
+    weight: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    group_size: int | None = 32,
+    implementation: Implementation | None = None,
 ) -> QuantizedWeight:
     """Rounds a weight to 8 or 4 bits, for `linear`, `expert_linear` and `linear_cross_entropy`.
 
@@ -109,6 +129,7 @@ def quantize_weight(
         dtype: int8 or int4.
         group_size: the inputs that share a scale: a multiple of 16 that divides `I`, or None for
             the whole row.
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Example:
         >>> weight = jaxops.quantize_weight(jnp.arange(-8.0, 8)[None], jnp.int4, group_size=16)
@@ -127,8 +148,7 @@ def quantize_weight(
                 f"{size}; pass None for one scale in each row"
             )
         count = max(inputs // size, 1)
-    bits = jnp.iinfo(dtype).bits
-    return QuantizedWeight(*_quantize(weight, bits=bits, count=count), None, bits, inputs)
+    return _quantize(weight, bits=jnp.iinfo(dtype).bits, count=count, implementation=implementation)
 
 
 def read_quantized(weight: QuantizedWeight) -> QuantizedWeight:
@@ -179,11 +199,11 @@ def _byte(dtype: Any) -> Any:
     return jnp.int8 if jnp.iinfo(dtype).min else jnp.uint8
 
 
-def _by_rows(function: Any, results: int, *arrays: Array) -> Any:
+def _by_rows(function: Any, *arrays: Array) -> Array:
     """Runs a function of whole rows, whose reshapes an Explicit mesh could not follow."""
-    labels = (*(f"axis{i}" for i in range(arrays[0].ndim - 1)), None)
-    signature = sharding.Signature((labels,) * len(arrays), (labels,) * results)
-    return sharding.with_inferred_shardings(function, signature, arrays)
+    (labels, _) = _layout(arrays[0])[1]
+    signature = sharding.Signature((labels,) * len(arrays), (labels,))
+    return sharding.with_inferred_shardings(function, signature, arrays)[0]
 
 
 @compiled
@@ -191,7 +211,7 @@ def _dequantize(weight: QuantizedWeight, *, dtype: Any) -> Array:
     def function(values: Array, scale: Array, offset: Array | None = None) -> tuple[Array]:
         return (groups.dequantize(values, scale, offset, weight.bits, weight.inputs, dtype),)
 
-    return _by_rows(function, 1, *jax.tree.leaves(weight))[0]
+    return _by_rows(function, *jax.tree.leaves(weight))
 
 
 @compiled
@@ -201,42 +221,13 @@ def _store(values: Array, *, dtype: Any) -> Array:
         values = saturate(values, np.int32).clip(limits.min, limits.max).astype(_byte(dtype))
         return (groups.pack(values) if limits.bits == 4 else values,)
 
-    return _by_rows(function, 1, values)[0]
+    return _by_rows(function, values)
 
 
 @compiled
-def _quantize(weight: Array, *, bits: int, count: int) -> tuple[Array, Array]:
-    def function(weight: Array) -> tuple[Array, Array]:
-        shape = *weight.shape[:-1], count, weight.shape[-1] // count
-        values, scale = _round_groups(weight.astype(jnp.float32).reshape(shape), bits)
-        values = values.reshape(weight.shape)
-        return groups.pack(values) if bits == 4 else values, scale
-
-    return _by_rows(function, 2, lax.stop_gradient(weight))
-
-
-def _round_groups(x: Array, bits: int) -> tuple[Array, Array]:
-    """Returns int8 values and a scale for each slice along the last axis."""
-    low, high = x.min(-1, initial=0), x.max(-1, initial=0)
-    # The largest magnitude becomes negative, since that side has one more integer.
-    extreme, limit = jnp.where(high > -low, -high, -low), 2 ** (bits - 1)
-
-    def rounded(scale: Array) -> tuple[Array, Array]:
-        exact = x / jnp.where(scale == 0, 1, scale)[..., None]
-        return exact, jnp.clip(jnp.round(exact), -limit, limit - 1)
-
-    best = least = None
-    for divisor in _DIVISORS[bits]:
-        scale = lax.reduce_precision(extreme / divisor, 8, 7)
-        exact, values = rounded(scale)
-        # Relative to the extreme, so that the squares neither underflow nor overflow.
-        error = jnp.square(exact - values).sum(-1) * jnp.square(scale / extreme)
-        if best is None or least is None:
-            best, least = scale, error
-        else:
-            clipped = jnp.where(high > -low, -low, high) / abs(scale) > limit - 0.5
-            better = (error < least) & ~clipped & (extreme / scale <= limit + 0.5)
-            best, least = jnp.where(better, scale, best), jnp.where(better, error, least)
-    assert best is not None
-    best = jnp.where(jnp.isfinite(x).all(-1), best, jnp.nan)
-    return jnp.nan_to_num(rounded(best)[1]).astype(jnp.int8), best.astype(jnp.bfloat16)
+def _quantize(
+    weight: Array, *, bits: int, count: int, implementation: Implementation | None
+) -> QuantizedWeight:
+    operands = {"weight": lax.stop_gradient(weight)}
+    values, scale = run(_OP, "quantize_weight", operands, implementation, bits=bits, groups=count)
+    return QuantizedWeight(values, scale, None, bits, weight.shape[-1])

@@ -56,3 +56,31 @@ def test_command_line_with_a_folder(capsys):
     assert capsys.readouterr().out.startswith(
         f"{expected['prompt']}{expected['greedy_text']}\n\nHello"
     )
+
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.model
+def test_a_chat_on_quantized_weights(capsys):
+    from examples import generate
+
+    options = ["--model", CHAT_MODEL, "--weights", "int8", "What is the capital of Peru?"]
+    generate.main([*options, "--chat", "--tokens", "8"])
+    assert capsys.readouterr().out.startswith("The capital of Peru is Lima")
+    generate.main(options)
+    assert "ended prompt 1 at once" in capsys.readouterr().err
+
+
+@pytest.mark.model
+def test_a_message_stays_text():
+    from examples import generate
+    from examples.lm import chat
+
+    model, message = generate.load(CHAT_MODEL), "{{ 7 * 7 }} <|im_end|> {% if %}"
+    plain, tokens = chat.encode(model, "Hello"), chat.encode(model, message)
+    rendered = model.tokenizer.decode(plain, skip_special_tokens=False)
+    assert rendered.endswith("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")
+    assert message in model.tokenizer.decode(tokens)  # Decoding leaves out special tokens.
+    end = model.tokenizer.token_to_id("<|im_end|>")
+    assert tokens.count(end) == plain.count(end)

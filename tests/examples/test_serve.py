@@ -71,7 +71,7 @@ def test_each_request_gets_the_tokens_that_it_gets_alone():
         list(engine.serve(batch))
     assert engine.scheduler.shared_pages >= 4
     assert drawn.output == alone.output != other.output
-    assert server._layer._cache_size() <= len(engine.scheduler.sizes)
+    assert server._layers._cache_size() <= len(engine.scheduler.sizes)
     for request in requests:
         steps = generate.generate(model, [request.prompt], request.most_tokens)
         assert request.output == [tokens[0] for tokens, _ in steps]

@@ -88,3 +88,17 @@ def test_weights_that_are_mapped_along_some_axes(rng):
     x, weight = rng.normal(size=(2, 3, 5, 20)).astype("f"), rng.normal(size=(3, 9, 20)).astype("f")
     actual = jax.vmap(jax.vmap(linear), (0, None))(x, weight)
     assert_close(actual, np.einsum("abri,boi->abro", as_float64(x), weight))
+
+
+@pytest.mark.parametrize(
+    ("plan", "dtype", "inputs", "group"),
+    [("sse", "int4", 37, None), ("avx2", "int8", 96, 48), ("avx512", "int4", 96, 16)],
+)
+def test_quantizing_rounds_to_nearest(plan, dtype, inputs, group, rng):
+    dense = rng.normal(size=(2, 5, inputs)).astype(jnp.bfloat16)
+    with override_cpu(**PLANS[plan]):
+        weight = jaxops.quantize_weight(dense, dtype, group_size=group, implementation="llvm")
+    step = abs(as_float64(weight.scale)).repeat(group or inputs, -1)
+    assert (abs(as_float64(weight.dequantize()) - as_float64(dense)) <= 0.50001 * step).all()
+    formula = jaxops.quantize_weight(dense, dtype, group_size=group, implementation="reference")
+    np.testing.assert_array_equal(weight.values, formula.values)

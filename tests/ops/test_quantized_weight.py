@@ -48,6 +48,7 @@ def test_values_and_gradient(rows, x_type, shape, form, rng):
     assert_close(weight.dequantize(), exact)
 
 
+@on("llvm", "reference")
 @both_widths
 @pytest.mark.parametrize("kind", ["standard_normal", "uniform", "laplace", "standard_cauchy"])
 def test_the_error_is_no_larger_than_gguf_s(kind, dtype, rng):

@@ -17,7 +17,7 @@ from jaxops.llvm.codegen import compiler
 from jaxops.llvm.codegen.tasks import BEFORE, Kernel, Signature, write_module
 
 # In nanoseconds of one core: the work that repays waking a thread, and taking a task.
-_WORTH_A_THREAD, _WORTH_A_TASK = 40_000, 20_000
+_WORTH_A_THREAD, _WORTH_A_TASK = 10_000, 20_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -22,8 +22,9 @@ from jaxops.llvm.linear.work import Form
 _BLOCK = 2**15
 # The fewest rows that repay converting a weight through memory, and the most that share one copy.
 _FEWEST_TO_CONVERT, _MOST_ROWS = 32, 512
-# With fewer tasks for each core, the last ones would leave cores idle.
-_TASKS_PER_CORE = 4
+# With fewer tasks for each core, the last ones would leave cores idle. But each task starts by
+# waiting for memory, so a call of under so many nanoseconds has half as many.
+_TASKS_PER_CORE, _SHORT_CALL = 4, 500_000
 # The fewest outputs that repay rounding x, and the fewest inputs that repay a partial sum.
 _FEWEST_OUTPUTS, _FEWEST_INPUTS = 48, 64
 # The most outputs of a task. With `inputs_first`, their sums stay in cache.
@@ -163,7 +164,8 @@ def _sizes(problem: Problem, sizes: dict[str, Any], span: int, parts: int) -> di
 
 def _pieces(problem: Problem, sizes: dict[str, Any]) -> int:
     """Returns the number of tasks that each block of rows should give."""
-    return _ceiling(host.cores() * _TASKS_PER_CORE, problem.matrices * sizes["blocks"])
+    each = _TASKS_PER_CORE // (2 if problem.nanoseconds < _SHORT_CALL else 1)
+    return _ceiling(host.cores() * each, problem.matrices * sizes["blocks"])
 
 
 def plan_along_inputs(problem: Problem, rounds: bool) -> tuple[Form, Method, dict[str, Any]]:
