@@ -40,8 +40,8 @@ def show_race(shape: tuple[int, ...]) -> None:
     data = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
     arrays = list(map(jnp.asarray, data))
     print(f"Causal attention on float32 {list(shape)}\n")
-    print(jaxops.explain(gradient, jaxops.dot_product_attention, *arrays))
-    print(f"\n{'':18}{'error':>9}{'time, ms':>10}{'temporaries, MiB':>18}")
+    print(jaxops.explain(forward, jaxops.dot_product_attention, *arrays))
+    print(f"\n{'':18}{'error':>9}{'time, ms':>10}{'temporaries, MiB':>18}  runs on")
     for function in (forward, gradient):
         with jax.enable_x64(True):
             truth = np.array(jax.jit(functools.partial(function, exact))(*data.astype(np.float64)))
@@ -51,7 +51,10 @@ def show_race(shape: tuple[int, ...]) -> None:
             call = functools.partial(lambda p: jax.block_until_ready(p(*arrays)), program)
             seconds = min(timeit.repeat(call, number=1, repeat=7))
             memory = program.memory_analysis().temp_size_in_bytes / 2**20
-            print(f"{function.__name__:10}{name:8}{error:9.1e}{seconds * 1e3:10.1f}{memory:18.1f}")
+            choices = jaxops.explain(function, attention, *arrays)
+            figures = f"{error:9.1e}{seconds * 1e3:10.1f}{memory:18.1f}"
+            backend = choices[-1].implementation if choices else "xla"
+            print(f"{function.__name__:10}{name:8}{figures}  {backend}")
 
 
 def show_traps() -> None:

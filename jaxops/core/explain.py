@@ -84,7 +84,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         >>> x = jnp.ones((4, 2, 8))
         >>> jaxops.explain(jaxops.dot_product_attention, x, x, x, is_causal=True)
         op                     implementation  passed over
-        dot_product_attention  xla             pallas: the default device is cpu, not an NVIDIA GPU
+        dot_product_attention  llvm            pallas: the default device is cpu, not an NVIDIA GPU
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

@@ -17,7 +17,7 @@ REFERENCE = json.loads(
 def test_demo(capsys):
     demo.main(["--tokens", "160"])
     text = capsys.readouterr().out
-    assert re.search(r"dot_product_attention +xla", text)
+    assert re.findall(r"(\w+) +jaxops .* llvm\n", text) == ["forward", "gradient"]
     errors = re.findall(r"jaxops +(\S+e-\d+)", text)
     assert len(errors) == 2
     assert all(float(error) < 1e-5 for error in errors)
