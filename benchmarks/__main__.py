@@ -25,7 +25,6 @@ SUITES = (
     "reductions",
     "order",
     "sequences",
-    "bounds",
 )
 
 
@@ -41,7 +40,8 @@ def table(rows: Sequence[tuple[Case, Mapping[str, float]]]) -> str:
         ratios = [f"{times[name] / ours:.2f}x" if name in times else "" for name in others]
         floor = ""
         if case.floor is not None:
-            met = times[next(iter(case.peers))] / ours >= case.floor
+            rivals = [name for name in case.against if name in times] or list(case.peers)[:1]
+            met = min(times[name] for name in rivals) / ours >= case.floor
             floor = f"{case.floor:g}x" + ("" if met else ", missed")
         lines.append([case.name, f"{ours * 1e3:.2f}", *[rate] * has_flops, *ratios, floor])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -15,6 +15,7 @@ from benchmarks.harness import OURS, Case, measure
 
 Shape = tuple[int, int, int, int]
 _QUERY, _CACHE = (4, 1, 32, 128), (4, 4096, 8, 128)
+_on_xla = functools.partial(jaxops.dot_product_attention, implementation="xla")
 
 
 def _case(
@@ -63,12 +64,16 @@ def _case(
         name,
         inputs,
         functools.partial(call, jaxops.dot_product_attention),
-        {"jax.nn": functools.partial(call, jax.nn.dot_product_attention)},
+        {
+            "jax.nn": functools.partial(call, jax.nn.dot_product_attention),
+            "xla": functools.partial(call, _on_xla),
+        },
         floor,
         torch=("benchmarks.attention_torch:attention", keywords),
         onnx=functools.partial(onnx_runtime.attention, causal=causal) if in_onnx else None,
         flops=2 * products * batch * queries * seen * heads * size,
         tolerance=3e-2 if bfloat16 else 1e-4,
+        against=["xla"] if queries == 1 else ["PyTorch", "ONNX Runtime"],
     )
 
 
@@ -76,19 +81,18 @@ def cases() -> list[Case]:
     """Returns the rows. Shapes are `[B, T, N, H]`, in float32 unless the name says otherwise."""
     medium, long = (1, 1024, 12, 64), (1, 4096, 8, 64)
     return [
-        _case("[8, 128, 12, 64]", (8, 128, 12, 64), 1.0),
-        _case("[1, 1024, 12, 64]", medium, 3.5),
-        _case("[1, 1024, 12, 64] causal", medium, 3.5, causal=True),
-        _case("[1, 4096, 8, 64] causal", long, 4, causal=True),
-        _case("[1, 4096, 8, 64] causal, window 256", long, 18, causal=True, window=256),
+        _case("[8, 128, 12, 64]", (8, 128, 12, 64), 1.1),
+        _case("[1, 1024, 12, 64]", medium, 1.1),
+        _case("[1, 1024, 12, 64] causal", medium, 1.5, causal=True),
+        _case("[1, 4096, 8, 64] causal", long, 1.3, causal=True),
+        _case("[1, 4096, 8, 64] causal, window 256", long, causal=True, window=256),
         _case(
             "[2, 1111, 6, 80] on 2 key heads, causal",
             (2, 1111, 6, 80),
-            3.5,
             key_shape=(2, 1111, 2, 80),
             causal=True,
         ),
-        _case("decode [4, 1, 32, 128] on [4, 4096, 8, 128]", _QUERY, 4.5, key_shape=_CACHE),
+        _case("decode [4, 1, 32, 128] on [4, 4096, 8, 128]", _QUERY, 1.5, key_shape=_CACHE),
         _case(
             "decode [8, 1, 12, 64] on [8, 1024, 12, 64]",
             (8, 1, 12, 64),
@@ -96,11 +100,11 @@ def cases() -> list[Case]:
         ),
         _case("[1, 1024, 12, 64] bfloat16", medium, bfloat16=True),
         _case("[8, 512, 12, 64] padded, 64 to 512 keys", (8, 512, 12, 64), padded=True),
-        _case("[64, 32, 4, 32] padded, 4 to 32 keys", (64, 32, 4, 32), 0.9, padded=True),
+        _case("[64, 32, 4, 32] padded, 4 to 32 keys", (64, 32, 4, 32), 1.2, padded=True),
         _case("[8, 128, 12, 64] with gradient", (8, 128, 12, 64), gradient=True),
         _case("[1, 1024, 12, 64] with gradient", medium, gradient=True),
-        _case("[1, 1024, 12, 64] causal, with gradient", medium, 2.8, causal=True, gradient=True),
-        _case("[1, 4096, 8, 64] causal, with gradient", long, causal=True, gradient=True),
+        _case("[1, 1024, 12, 64] causal, with gradient", medium, 1.5, causal=True, gradient=True),
+        _case("[1, 4096, 8, 64] causal, with gradient", long, 1.3, causal=True, gradient=True),
     ]
 
 

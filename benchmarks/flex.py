@@ -58,7 +58,7 @@ def cases() -> Iterator[Case]:
         _inputs(lambda *indices: alibi(0, *indices).astype(np.float32)),
         lambda *xs: jaxops.flex_attention(*xs[:3], score_mod=alibi, is_causal=True),
         {"jax.nn": functools.partial(stock, is_causal=True)},
-        3.5,
+        5,
     )
     yield Case(
         f"a window of 256 and the first 64 keys, {shape}",

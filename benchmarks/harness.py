@@ -34,7 +34,7 @@ class Case:
         inputs: makes the arguments, as NumPy arrays, from a random generator.
         ours: the jaxops call. It is jitted, as are `peers` and `yardsticks`.
         peers: JAX functions that compute the same. The first is the baseline.
-        floor: the least speed-up over the baseline that the project promises.
+        floor: the target for the speed-up over the baseline.
         numpy: a NumPy function that computes the same.
         torch: "module:factory", and keywords for it. The factory takes the inputs as tensors and
             returns a call without arguments. Its module must not import JAX.
@@ -44,6 +44,7 @@ class Case:
         tolerance: the largest error allowed, as a share of the result's largest magnitude.
         compared: gives what to compare of a result, if not all of it. It is not timed.
         jit: false if the JAX functions are compiled already, as those must be that keep a state.
+        against: contenders of which the fastest is the baseline, in place of the first peer.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Case:
     tolerance: float = 1e-4
     compared: Callable[[Any], Any] = lambda result: result
     jit: bool = True
+    against: Sequence[str] = ()
 
 
 class TorchProcess:

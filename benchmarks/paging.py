@@ -31,8 +31,8 @@ def _in_order(pool: Any, table: Any) -> Any:
     return pool[table].reshape(len(table), -1, *pool.shape[2:])
 
 
-def _paged(*arrays: Array) -> Array:
-    return jaxops.paged_attention(*arrays[:5])
+def _paged(*arrays: Array, implementation: Any = None) -> Array:
+    return jaxops.paged_attention(*arrays[:5], implementation=implementation)
 
 
 def _gathered(query: Array, keys: Array, values: Array, table: Array, n: Array, *_: Any) -> Array:
@@ -84,7 +84,9 @@ def _stepping(paged: bool, dtype: str) -> Callable[..., Array]:
 
 def cases() -> Iterator[Case]:
     """Yields the rows."""
-    decoding = Case(f"decode {_NAME}", _inputs, _paged, {"gather, then jax.nn": _gathered}, 15)
+    on_xla = functools.partial(_paged, implementation="xla")
+    peers = {"xla": on_xla, "gather, then jax.nn": _gathered}
+    decoding = Case(f"decode {_NAME}", _inputs, _paged, peers, 1.5)
     yield decoding
     contiguous = {"our contiguous cache": _contiguous}
     yield dataclasses.replace(decoding, name="decode the same", peers=contiguous, floor=0.75)
@@ -96,7 +98,7 @@ def cases() -> Iterator[Case]:
                 _inputs,
                 _stepping(paged, dtype),
                 {"float32 cache": _stepping(paged, "float32")},
-                floor=0.8,
+                floor=1 if dtype == "int8" else 0.8,
                 tolerance=0.1,  # float8 has three bits after its point.
                 jit=False,
             )

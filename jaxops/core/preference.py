@@ -36,7 +36,7 @@ def use_implementation(name: Implementation | None) -> Iterator[None]:
     variable `JAXOPS_IMPLEMENTATION`, read at import, does the same for a whole process.
 
     Args:
-        name: "pallas", "xla" or "reference". None undoes an enclosing `use_implementation`.
+        name: a value of the ops' `implementation`. None undoes an enclosing `use_implementation`.
 
     Example:
         >>> x = jnp.ones((4, 2, 8))
