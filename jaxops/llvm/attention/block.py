@@ -15,7 +15,7 @@ from jaxops.llvm.attention.products import padded, strip_width, tile_rows, whole
 from jaxops.llvm.attention.sequence import Row, Sequence
 from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import Buffer
-from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
+from jaxops.llvm.codegen.control import Span, Var, branch, loop, when
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.tile import tile_shape
 from jaxops.llvm.codegen.values import (
@@ -266,13 +266,20 @@ class Block:
 
     def _copy_given_terms(self, step: Step, span: Span) -> None:
         count = minimum(step.count, self.sequence.keys - step.first)
+        whole = count & -lanes()
         for i in loop(0, lanes()):
             time, head = self.locate(step.strip * strip_width() + span.start + i)
-            for start, length in vectors(count):
-                keys = Span(step.first + start, length)
-                self._given[i, Span(start, lanes())] = logits.given_term(
-                    self.sequence, head, time, keys
+
+            def copy(start: Value, length: Index) -> None:
+                term = logits.given_term(
+                    self.sequence, head, time, Span(step.first + start, length)
                 )
+                self._given[i, Span(start, lanes())] = term
+
+            for start in loop(0, whole, lanes()):
+                copy(start, lanes())
+            with when(whole < count):
+                copy(whole, count - whole)
         products.to_lanes(self._given, step.count, self.terms, span.start)
 
     def write_logits(
