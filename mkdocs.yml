@@ -13,6 +13,7 @@ nav:
   - order.md
   - sequences.md
   - porting.md
+  - cpu-kernels.md
   - GPU kernels:
       - kernels.md
       - reduction-kernels.md

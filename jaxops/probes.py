@@ -49,6 +49,7 @@ def families() -> Mapping[str, Callable[[], Iterator[Probe]]]:
         "cumulative sum": _cumulative_sum,
         "cross-entropy": _cross_entropy,
         "normalization": _normalization,
+        "linear": _linear,
     }
 
 
@@ -172,6 +173,16 @@ def _cross_entropy() -> Iterator[Probe]:
 def _normalization() -> Iterator[Probe]:
     yield Probe("layer_norm", jaxops.layer_norm, [(70, 768), (768,), (768,)], "float32")
     yield Probe("rms_norm", jaxops.rms_norm, [(70, 4096), (4096,)], "bfloat16")
+
+
+def _linear() -> Iterator[Probe]:
+    def quantized(x: jax.Array, weight: jax.Array, **keywords: Any) -> Any:
+        return jaxops.linear(x, jaxops.quantize_weight(weight, "int4", **keywords), **keywords)
+
+    flax = functools.partial(jaxops.linear, inputs_first=True)
+    yield Probe("linear", jaxops.linear, [(7, 300), (101, 300)], "bfloat16", gradients=False)
+    yield Probe("linear, inputs first", flax, [(1, 300), (300, 101)], "float32", gradients=False)
+    yield Probe("linear, int4", quantized, [(5, 160), (101, 160)], "bfloat16")
 
 
 def choice(probe: Probe, first: Implementation | None = None) -> Choice:

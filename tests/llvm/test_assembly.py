@@ -1,4 +1,4 @@
-"""The hot loops of attention, compiled for processors that need not be here."""
+"""The hot loops of attention and of `linear`, compiled for processors that need not be here."""
 
 import functools
 import re
@@ -56,3 +56,30 @@ def test_tiles_stay_in_registers(target, monkeypatch):
 
 def test_the_pattern_finds_a_spill():
     assert all(map(SPILL.search, ["vmovups %zmm3, 64(%rsp)", "ldr q0, [sp, #16]"]))
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+def test_linear_s_tiles_stay_in_registers(target, monkeypatch):
+    (processor, _, multiply), loops = TARGETS[target], []
+
+    def record(name, text, processor):
+        found = innermost_loops(compiler.assembly(text, processor))
+        loops.append([x for x in found if len(re.findall(multiply, x)) >= 4 and "div" not in x])
+        return name
+
+    def program(x, weight):
+        packed = jaxops.QuantizedWeight(
+            weight[:, :256].astype("int8"), weight[:, :16], None, 4, 512
+        )
+        return [
+            jaxops.linear(x, w, inputs_first=i)
+            for w, i in [(weight, False), (weight, True), (packed, False)]
+        ]
+
+    monkeypatch.setattr(compiler, "register", record)
+    with cpu.override_cpu(**processor._asdict()):
+        jax.jit(program).lower(
+            jax.ShapeDtypeStruct((16, 512), "float32"), jax.ShapeDtypeStruct((512, 512), "bfloat16")
+        )
+    assert [bool(own) for own in loops] == [True] * 3
+    assert not [x for own in loops for x in own if SPILL.search(x)]

@@ -43,6 +43,14 @@ def test_plans(plan, dtype, rng):
         test_paged.check(dataclasses.replace(packed, missing=((0, 3, -1),)), "llvm", rng)
 
 
+def test_as_users_run_them_with_no_checks(rng):
+    with cpu.override_cpu(checked=False):
+        check_case(
+            make_case((2,), 41, 101, 4, 2, 24, np.float32, is_causal=True, query_offset=60), "llvm"
+        )
+        test_paged.check(Case((301, 70, 9), (67, 1, 2), page=7, sizes=(37, 21)), "llvm", rng)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["window_heads_first", "scattered_ranges", "bias_mask_cap"])
 def test_pairs_of_bfloat16(name):

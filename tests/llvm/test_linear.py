@@ -12,15 +12,10 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops.core import cpu
 from jaxops.core.cpu import override_cpu
+from tests.llvm.kernels import PLANS
 from tests.ops.quantized import assert_rounded, draw_weight
 from tests.support import as_float64, assert_close
 
-PLANS = {
-    "sse": {"lanes": 4, "registers": 16},
-    "neon": {"lanes": 4, "registers": 32},
-    "avx2": {"lanes": 8, "registers": 16},
-    "avx512": {"lanes": 16, "registers": 32},
-}
 linear = functools.partial(jaxops.linear, implementation="llvm")
 
 
