@@ -95,3 +95,8 @@ def allocate(kind: str) -> str:
 def offset(pointer: str, element: str, count: str, index_type: str = "i64") -> str:
     """Returns the address so many elements on. It may lie anywhere, as a prefetch's does."""
     return emit(f"getelementptr {element}, ptr {pointer}, {index_type} {count}")
+
+
+def fence() -> None:
+    """Keeps loads from moving across. LLVM would start so many early that registers spill."""
+    do('call void asm sideeffect "", "~{memory}"()')

@@ -12,7 +12,7 @@ from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import CACHE_LINE, Buffer, prefetch
 from jaxops.llvm.codegen.control import Var, branch, loop, spans, tiles, vectors
 from jaxops.llvm.codegen.tasks import Task
-from jaxops.llvm.codegen.tile import totals
+from jaxops.llvm.codegen.tile import tile_shape, totals
 from jaxops.llvm.codegen.values import Value, fma, index, lanes, maximum, minimum, splat
 from jaxops.llvm.linear.rounded import Rounded
 from jaxops.llvm.linear.weights import Weight
@@ -38,8 +38,8 @@ class _Floats:
     def tile_width(self, height: int) -> int:
         if height == 1:
             return 4
-        cpu = ir.current().cpu
-        return 6 if cpu.registers == 32 else 3 if cpu.lanes >= 8 else 2
+        # As many sums as the usual tile has, for four rows.
+        return math.prod(tile_shape(ir.current().cpu)) // 4
 
     def add_step(
         self,

@@ -5,6 +5,7 @@ stored in the order in which that leaves the weights. The eight columns that add
 lane are neighbours: they lie in one group of the weight, and share the unit of x's rounding.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from jaxops.llvm.codegen import ir
@@ -27,6 +28,11 @@ from jaxops.llvm.linear.work import Form, Work
 _WIDTH, _UNIT = 8, 4
 # For each size of weight, the two columns that each of `_fields` has in a lane.
 _PAIRS = {4: [(0, 4), (1, 5), (2, 6), (3, 7)], 8: [(0, 2), (1, 3), (4, 6), (5, 7)]}
+_MULTIPLY_ADD = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
 _LARGEST = 2**15 - 1
 # A smaller unit would be subnormal, and so 0.
 _SMALLEST_UNIT = 2.0**-126
@@ -67,7 +73,7 @@ class Rounded:
 
     def tile_width(self, height: int) -> int:
         """Returns the outputs of a tile."""
-        return (8 if ir.current().cpu.registers == 32 else 4) // height
+        return (8 if lanes() == 16 else 4) // height
 
     def add_step(
         self,
@@ -88,8 +94,7 @@ class Rounded:
             scale, offset = (x and weight.of_groups(x, start, length, _WIDTH) for x in weight[1:3])
             for r, own in enumerate(sums):
                 x = self._stored.at(row + r, number)
-                first, *rest = (_pair_sums(w, x[i, whole]) for i, w in enumerate(words))
-                product = sum(rest, first).astype("float32")
+                product = _lane_sums(words, [x[i, whole] for i in range(_UNIT)]).astype("float32")
                 unit, total = x[_UNIT, whole].view("float32"), own[c].value
                 if offset is not None:
                     total = fma(x[_UNIT + 1, whole].view("float32"), offset, total)
@@ -98,6 +103,7 @@ class Rounded:
                     if scale is None
                     else fma(product * unit, scale, total)
                 )
+                ir.fence()
 
     def _fields(self, weight: Weight, start: Value, length: int) -> list[Value]:
         count, bits = -(-length * weight.bits // 8), weight.bits
@@ -122,17 +128,16 @@ def _by_lane(vectors: list[Value]) -> list[Value]:
     return [x for pair in zip(even, odd, strict=True) for x in pair]
 
 
-def _pair_sums(words: Value, pairs: Value) -> Value:
-    """Multiplies 16-bit numbers, and adds neighbouring products into 32-bit lanes."""
-    a, b, cpu = words.astype("int16"), pairs.view("int16"), ir.current().cpu
-    feature, name = {
-        4: ("sse2", "sse2.pmadd.wd"),
-        8: ("avx2", "avx2.pmadd.wd"),
-        16: ("avx512bw", "avx512.pmaddw.d.512"),
-    }[lanes()]
-    if cpu.has(feature):
-        arguments = (a.type, a.name), (b.type, b.name)
-        return pairs.like(ir.call(f"llvm.x86.{name}", pairs.type, *arguments))
-    products = a.astype("int32") * b.astype("int32")
-    even, odd = (shuffle(products, range(first, a.length, 2)) for first in (0, 1))
+def _lane_sums(words: Sequence[Value], rounded: Sequence[Value]) -> Value:
+    """Multiplies 16-bit numbers, and adds all the products that lie in each 32-bit lane."""
+    pairs = [(a.astype("int16"), b.view("int16")) for a, b in zip(words, rounded, strict=True)]
+    feature, name = _MULTIPLY_ADD[lanes()]
+    if ir.current().cpu.has(feature):
+        like = rounded[0]
+        calls = (ir.call(name, like.type, (a.type, a.name), (b.type, b.name)) for a, b in pairs)
+        return functools.reduce(Value.__add__, map(like.like, calls))
+    wide = functools.reduce(
+        Value.__add__, (a.astype("int32") * b.astype("int32") for a, b in pairs)
+    )
+    even, odd = (shuffle(wide, range(first, wide.length, 2)) for first in (0, 1))
     return even + odd
