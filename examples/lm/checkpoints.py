@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 import jaxops
@@ -53,12 +53,17 @@ class Model(NamedTuple):
 
 
 class Tensors(dict[str, Any]):
-    """A checkpoint's tensors. Each is taken out as it is used, so that any left over shows."""
+    """The file of each of a checkpoint's tensors. Reading takes it out, so any left over shows."""
 
     def __init__(self, width: str | None = None) -> None:
         self.width = width
         self.keys_in_file: dict[str, str] = {}
         self.sources: list[_Source] = []
+
+    def read(self, key: str) -> np.ndarray:
+        """The file is closed after each tensor, so that its pages do not stay in memory."""
+        with safe_open(self.pop(key), "np") as file:
+            return file.get_tensor(self.keys_in_file[key])
 
     def take(
         self, name: str, *sources: str, bias: bool = False, transposed: bool = False
@@ -71,7 +76,7 @@ class Tensors(dict[str, Any]):
                     f"the checkpoint has no tensor {missing[0]}, which config.json needs"
                 )
             keys, ours = [f"{source}.{part}" for source in sources], f"{name}.{part}"
-            arrays, end = [x.T if transposed else x for x in map(self.pop, keys)], 0
+            arrays, end = [x.T if transposed else x for x in map(self.read, keys)], 0
             weights[ours] = self.stored(np.concatenate(arrays) if arrays[1:] else arrays[0])
             for key, x in zip(keys, arrays, strict=True):
                 rows = slice(end, end := end + len(x))
@@ -151,12 +156,13 @@ def read_tensors(folder: Path, width: str | None = None) -> Tensors:
         if not file.is_file():
             raise ValueError(f"the checkpoint lists {file}, which is missing; copy it again")
         try:
-            stored = load_file(file)
+            with safe_open(file, "np") as opened:
+                keys = opened.keys()
         except SafetensorError as error:
             raise ValueError(f"{file} cannot be read: {error}") from None
-        for key, x in stored.items():
+        for key in keys:
             short = key.removeprefix("transformer.").removeprefix("model.")
-            tensors[short], tensors.keys_in_file[short] = x, key
+            tensors[short], tensors.keys_in_file[short] = file, key
     return tensors
 
 

@@ -97,6 +97,10 @@ def offset(pointer: str, element: str, count: str, index_type: str = "i64") -> s
     return emit(f"getelementptr {element}, ptr {pointer}, {index_type} {count}")
 
 
-def fence() -> None:
-    """Keeps loads from moving across. LLVM would start so many early that registers spill."""
-    do('call void asm sideeffect "", "~{memory}"()')
+def fence(vector: object) -> None:
+    """Keeps loads from moving across, since LLVM would start so many early that registers spill.
+
+    On Arm it would put off the arithmetic instead, so there `vector` must be ready too.
+    """
+    waits = current().cpu.has("neon") and current().cpu.lanes == 4
+    do(f'call void asm sideeffect "", "{"w," * waits}~{{memory}}"({vector if waits else ""})')

@@ -103,7 +103,7 @@ class Rounded:
                     if scale is None
                     else fma(product * unit, scale, total)
                 )
-                ir.fence()
+                ir.fence(own[c].value)
 
     def _fields(self, weight: Weight, start: Value, length: int) -> list[Value]:
         count, bits = -(-length * weight.bits // 8), weight.bits
@@ -136,8 +136,7 @@ def _lane_sums(words: Sequence[Value], rounded: Sequence[Value]) -> Value:
         like = rounded[0]
         calls = (ir.call(name, like.type, (a.type, a.name), (b.type, b.name)) for a, b in pairs)
         return functools.reduce(Value.__add__, map(like.like, calls))
-    wide = functools.reduce(
-        Value.__add__, (a.astype("int32") * b.astype("int32") for a, b in pairs)
-    )
+    products = (a.astype("int32") * b.astype("int32") for a, b in pairs)
+    wide = functools.reduce(Value.__add__, products)
     even, odd = (shuffle(wide, range(first, wide.length, 2)) for first in (0, 1))
     return even + odd
