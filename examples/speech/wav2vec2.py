@@ -68,8 +68,8 @@ def load(name: str) -> Model:
 
     tensors = checkpoints.read_tensors(folder)
     everything = {
-        k.removeprefix("wav2vec2."): jnp.asarray(tensors.read(k), jnp.float32)
-        for k in list(tensors)
+        key.removeprefix("wav2vec2."): jnp.asarray(tensors.read(key), jnp.float32)
+        for key in list(tensors)
     }
     if "lm_head.weight" not in everything:
         raise ValueError("the checkpoint has no lm_head; take one that is tuned for CTC")
