@@ -5,6 +5,7 @@ theme:
   name: readthedocs
 nav:
   - index.md
+  - adopting.md
   - attention.md
   - models.md
   - serving.md

@@ -16,6 +16,7 @@ SUITES = (
     "generation",
     "serving",
     "training",
+    "encoder",
     "linear",
     "attention",
     "flex",

@@ -32,12 +32,17 @@ def _one_node(
     )
     opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    session = session_of(model.SerializeToString())
+    return lambda: session.run(None, fed)[0]
+
+
+def session_of(model: str | bytes) -> Any:
+    """Loads a file or a serialized model, with a thread for each core."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = getattr(os, "process_cpu_count", os.cpu_count)()
     # Its idle threads would else spin on, in the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, fed)[0]
+    return onnxruntime.InferenceSession(model, options)
 
 
 def attention(query: Any, key: Any, value: Any, lengths: Any = None, *, causal: bool) -> Call:

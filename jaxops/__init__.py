@@ -1,6 +1,6 @@
 """Fast, exact operators for JAX: attention, losses, reductions, sorts and sequences."""
 
-from jaxops import array_api, enums, flax, ports
+from jaxops import array_api, enums, equinox, flax, ports
 from jaxops.core.device import interpret_kernels
 from jaxops.core.explain import Choice, Explanation, explain
 from jaxops.core.preference import use_implementation
@@ -97,6 +97,7 @@ __all__ = [
     "div_sqrt_dim",
     "dot_product_attention",
     "enums",
+    "equinox",
     "explain",
     "filter_logits",
     "flax",

@@ -30,7 +30,8 @@ DOCSTRINGS = [
 
 
 def parameter(value, name, code):
-    return pytest.param(value, id=name, marks=[pytest.mark.flax] if "from flax" in code else [])
+    needs_flax = re.search("from flax|import equinox", code)
+    return pytest.param(value, id=name, marks=[pytest.mark.flax] if needs_flax else [])
 
 
 @pytest.mark.parametrize("page", [parameter(p, p, "".join(code)) for p, code in PAGES.items()])
