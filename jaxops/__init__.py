@@ -55,7 +55,7 @@ from jaxops.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops.ports.kaldi import plus_eq
 from jaxops.ports.mxnet import div_sqrt_dim
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AttentionResult",
