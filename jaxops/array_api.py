@@ -105,7 +105,7 @@ def cumulative_prod(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Array:
-    """Is `jax.numpy.cumulative_prod`, but widens integers as the standard asks and `prod` does."""
+    """Returns running products. Unlike `jax.numpy`, it widens integers as the standard asks."""
     dtype = _total_dtype(jnp.result_type(x)) if dtype is None else dtype
     return jnp.cumulative_prod(x, axis=axis, dtype=dtype, include_initial=include_initial)
 
@@ -118,7 +118,7 @@ def searchsorted(
     side: Literal["left", "right"] = "left",
     sorter: ArrayLike | None = None,
 ) -> Array:
-    """Is `jax.numpy.searchsorted`, but returns the default integer type, as the standard asks."""
+    """Finds insertion points. Unlike `jax.numpy`, it returns the default integer dtype."""
     positions = jnp.searchsorted(x1, x2, side=side, sorter=sorter)
     return positions.astype(jax.dtypes.canonicalize_dtype(int))
 

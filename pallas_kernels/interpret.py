@@ -130,7 +130,7 @@ class _Warpgroup:
         return carry
 
     def on_scan(self, eqn: Any, *args: Any) -> Any:
-        """Is a loop with static bounds: Mosaic has no scan over arrays."""
+        """Runs a loop with static bounds: Mosaic has no scan over arrays."""
         constants, carry, _ = (list(x) for x in eqn.params["ft_in"].update(args).unpack())
         for _ in range(eqn.params["length"]):
             carry = self.run(eqn.params["jaxpr"], *constants, *carry)

@@ -41,7 +41,7 @@ def parameters_of(model: Model) -> Parameters:
 
 
 def with_parameters(model: Model, parameters: Parameters) -> Model:
-    """Is the way back."""
+    """Returns the model with these parameters as its weights."""
     layers = [{k: x[i] for k, x in parameters.layers.items()} for i in range(len(model.layers))]
     return model._replace(weights=parameters.weights, layers=layers)
 

@@ -82,7 +82,7 @@ def as_exact(x: Any, name: str) -> Any:
 
 
 def as_integers(x: Any, name: str) -> Any:
-    """Is `as_exact` for integers of any type."""
+    """Reads integers of any dtype at full width, as `as_exact` does."""
     x = as_exact(x, name)
     if isinstance(x, np.ndarray) and x.size == 0:  # An empty list reads as floating point.
         return np.zeros(x.shape, np.int32)
@@ -105,7 +105,7 @@ def as_positions(x: Any, name: str, *, low: int | None = None, high: int | None 
     if x.size and ((low is not None and x.min() < low) or (high is not None and x.max() > high)):
         bounds = f"at least {low}" if high is None else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, got values from {x.min()} to {x.max()}")
-    # Without 64-bit mode JAX would wrap larger values round.
+    # Without 64-bit mode JAX would wrap larger values around.
     return np.asarray(saturate(x, np.int32))
 
 
@@ -119,7 +119,7 @@ def shift_positions(x: Any, by: int, limit: int) -> Any:
     info = jnp.iinfo(x.dtype)
     low, high = (min(max(n - by, info.min), info.max) for n in (-limit, limit))
     clipped = x.clip(x.dtype.type(low), x.dtype.type(high))
-    # The difference is small, so it is right even if both casts wrap round.
+    # The difference is small, so it is right even if both casts wrap around.
     above = clipped.astype(np.int32) - np.asarray(low, x.dtype).astype(np.int32)
     return above + np.int32(min(max(low + by, -limit), limit))
 

@@ -88,7 +88,7 @@ def differentiable(
 
 
 def differentiated_as(function: Function, substitute: Function) -> Function:
-    """Returns `function`, for which `substitute` stands in wherever it is differentiated."""
+    """Returns `function`, but differentiates `substitute` in its place."""
     op: Any = jax.custom_jvp(lambda *operands: tuple(function(*operands)))
 
     @functools.partial(op.defjvp, symbolic_zeros=True)
@@ -179,7 +179,7 @@ class _Passes:
 
 
 def jvp_of_nonzero(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """Returns the tangent of `function`, holding still the arguments whose own is a zero."""
+    """Returns the tangent of `function`, treating arguments with a zero tangent as constants."""
     return _jvp_of_nonzero(function, primals, tangents)[1]
 
 

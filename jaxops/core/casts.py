@@ -1,4 +1,4 @@
-"""Casts that neither wrap round nor overflow, and roundings that XLA cannot skip."""
+"""Casts that neither wrap around nor overflow, and roundings that XLA cannot skip."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def saturate(x: Any, dtype: DTypeLike) -> Any:
 
 
 def rounded(x: Array, dtype: DTypeLike) -> Array:
-    """Rounds to the digits of `dtype`, and keeps the type of `x`.
+    """Rounds to the precision of `dtype`, but keeps the dtype of `x`.
 
     XLA may drop a cast to a narrower type and back, in some of a value's uses and not in others.
     """
@@ -43,15 +43,15 @@ def rounded(x: Array, dtype: DTypeLike) -> Array:
 def nan_unless(defined: Array, x: Array) -> Array:
     """Returns `x`, or NaN where it is not `defined`. The derivative there is 0.
 
-    It takes the root of -1. `jax.debug_nans` would stop at a literal NaN that is never selected,
-    and jax 0.10 compiles 0 / 0 to 0.
+    The NaN comes from sqrt(-1). `jax.debug_nans` would stop at a literal NaN that is never
+    selected, and jax 0.10 compiles 0 / 0 to 0.
     """
     return jnp.where(defined, x, jnp.sqrt(defined.astype(x.dtype) - 1))
 
 
 @jax.custom_jvp
 def rescaled(stored: Array, scale: Array) -> Array:
-    """Returns their product. A NaN or inf in one, as in padding, spoils no gradient."""
+    """Multiplies values by scales. A NaN or inf in either, as in padding, spoils no gradient."""
     return stored * scale
 
 

@@ -1,6 +1,6 @@
-"""Gives results that were computed apart from differentiation a derivative rule.
+"""Attaches a derivative rule to a function that JAX does not differentiate itself.
 
-`jax.custom_jvp` would do, but for two things. JAX may strip it from the body of a `scan` that it
+`jax.custom_jvp` has two drawbacks here. JAX may strip it from the body of a `scan` that it
 has differentiated once, and it lowers its function as a call, which hides an operand's `Origin`.
 """
 

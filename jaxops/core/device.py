@@ -26,7 +26,7 @@ class Gpu(NamedTuple):
 
     capability: tuple[int, int]
     interpret: bool
-    multiprocessors: int | None = None  # If the device tells.
+    multiprocessors: int | None = None  # None if the device does not report it.
 
 
 def default_device() -> Any:
@@ -35,7 +35,7 @@ def default_device() -> Any:
 
 
 def default_platform() -> str:
-    """Returns its platform, as `backends.Target` names it."""
+    """Returns the default device's platform, as `backends.Target` names it."""
     platform = default_device().platform
     return {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}.get(platform, "other")
 

@@ -1,7 +1,7 @@
-"""Calls hand-scheduled code as one primitive, so that `vmap` and sharding see it whole.
+"""Calls a kernel or a tiled loop as one primitive, so that `vmap` and sharding see it whole.
 
 Left to itself, `vmap` would turn the code's branches into selects and its slices into gathers, and
-the partitioner would gather its operands. The primitive also waits until lowering to settle its
+the partitioner would gather its operands. The primitive also waits until lowering to decide its
 `Target`, so a call that is placed on the CPU, or exported for a GPU, gets the code that suits it.
 """
 
@@ -39,7 +39,7 @@ class OpaqueCall:
         broadcasts: set if every array has the same leading batch axes, any number of them. It
             lists the operands that may have size 1 there. `vmap` then adds one more batch axis.
         loops_over_batch: whether its XLA form for a CPU loops over or merges a shardable axis.
-        outlined: whether that form loses nothing by `tracing.outlined`.
+        outlined: whether that form may be compiled once for all layers; see `tracing.outlined`.
     """
 
     name: str
@@ -99,7 +99,7 @@ class _Forms:
         return self.traced(target._replace(partitioned=True), False)
 
     def _wants_rule(self, target: Target) -> bool:
-        stored = target.origin is Origin.STORED  # A rule's operands are.
+        stored = target.origin is Origin.STORED  # A sharding rule stores its operands.
         loops = target.on_cpu and self.call.loops_over_batch and stored
         return loops or self.call.kernel(target) is not None
 
@@ -169,7 +169,7 @@ def _batch(
     in_axes = tuple(None if i in shared else 0 for i in range(len(operands)))
     operands = jax.vmap(lambda *xs: xs, tuple(axes), in_axes)(*operands)
     size = operands[in_axes.index(0)].shape[0]
-    if size == 0:  # No implementation need cope with an empty axis.
+    if size == 0:  # Handled here, so that no implementation sees an empty axis.
         nothing = [jnp.zeros((0, *y.shape), y.dtype) for y in jaxpr.out_avals]
         return sharding.vary_like(nothing, operands), [0] * len(nothing)
     depth = max(map(len, call.signature.operands + call.signature.results))

@@ -1,11 +1,11 @@
-"""Tells, at lowering, whether an operand will lie in memory whatever an op does with it.
+"""Tells, at lowering, whether an operand is stored in memory anyway, or could be fused away.
 
 XLA never stores the elementwise code before a formula such as `jnp.sum(x * x)`: it computes `x`
-as it reads. A lowering with a barrier, a branch or a loop makes it store `x`, and for a pairwise
-difference that is gigabytes. Only the program around the op shows which case holds.
+as it reads. A kernel, or code with a barrier, a branch or a loop, makes it store `x`. For a
+pairwise difference that is gigabytes. Only the program around the op shows which case holds.
 
 Only reductions ask, since their result is small. JAX lowers a helper's `jit`, `scan` or
-`checkpoint` apart from its caller, so its arguments may be anything, and count as the worst.
+`checkpoint` apart from its caller, so its arguments may be anything, and count as expanded.
 """
 
 import enum

@@ -12,12 +12,12 @@ from jaxops.core.sharding import Function, Labels, Signature
 
 
 def any_symbolic(arrays: Sequence[Any]) -> bool:
-    """Tells whether any of `arrays` has such a size."""
+    """Tells whether any of `arrays` has a symbolic size."""
     return any(jax.export.is_symbolic_dim(n) for x in arrays for n in x.shape)
 
 
 def symbolic_axes(signature: Signature, arrays: Sequence[Any]) -> dict[str | None, Any]:
-    """Returns each such size by its axis's label."""
+    """Returns each symbolic size by its axis's label."""
     return {
         label: n
         for labels, x in zip(signature.operands, arrays, strict=True)
@@ -27,7 +27,7 @@ def symbolic_axes(signature: Signature, arrays: Sequence[Any]) -> dict[str | Non
 
 
 def one_at_a_time(function: Function, signature: Signature) -> Function:
-    """Loops over the labelled axes of such a size, so that `function` sees known shapes alone."""
+    """Loops over the labelled axes of symbolic size, so that `function` sees static shapes."""
 
     def looped(*arrays: Array) -> Sequence[Array]:
         if not (axes := symbolic_axes(signature, arrays)):

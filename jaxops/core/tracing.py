@@ -61,7 +61,7 @@ def compiled(function: Callable[P, R], inline: Any = False) -> Callable[P, R]:
 
 
 def compiled_inline(function: Callable[P, R]) -> Callable[P, R]:
-    """Is `compiled` for an op that asks for its operand's `Origin`, which a call would hide."""
+    """Jits an op's body inline. A separate call would hide its operand's `Origin`."""
     # Where jax has `Inline`, plain True waits until lowering, which is too late.
     return compiled(function, jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 

@@ -146,7 +146,7 @@ def _llama3(settings: Settings, _: int | None) -> RopeFrequencies:
 
 
 def _yarn(settings: Settings, _: int | None) -> RopeFrequencies:
-    """Does the same on a ramp over the pairs' numbers, and sharpens the attention to match."""
+    """Lowers the low frequencies along a ramp, and scales the attention to match."""
     values, size, factor = settings.parameters, settings.size, _factor(settings)
     if settings.base <= 1:
         raise ValueError(f"config's rope_theta must be above 1 for yarn, got {settings.base}")

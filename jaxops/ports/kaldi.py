@@ -101,7 +101,7 @@ def plus_eq_strided(
 def scalar_plus_eq_scalar(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Is `plus_eq_strided` for two views of one element each, and refuses others."""
+    """Runs `plus_eq_strided` for two views of one element each, and refuses others."""
     return _strided("scalar_plus_eq_scalar", buffer, target, source, source_buffer)
 
 
@@ -109,7 +109,7 @@ def scalar_plus_eq_scalar(
 def stvector_plus_eq_stvector(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Is `plus_eq_strided` for views that reduce to vectors of one direction; refuses others."""
+    """Runs `plus_eq_strided` for views that reduce to vectors of one direction; refuses others."""
     return _strided("stvector_plus_eq_stvector", buffer, target, source, source_buffer)
 
 
@@ -117,7 +117,7 @@ def stvector_plus_eq_stvector(
 def stvector_plus_eq_scalar(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Is `plus_eq_strided` for views that reduce to a vector and a scalar, and refuses others."""
+    """Runs `plus_eq_strided` for views that reduce to a vector and a scalar, and refuses others."""
     return _strided("stvector_plus_eq_scalar", buffer, target, source, source_buffer)
 
 
@@ -125,7 +125,7 @@ def stvector_plus_eq_scalar(
 def plus_eq_ref(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Is `plus_eq_strided` in its general form, which gathers a view of several axes."""
+    """Runs `plus_eq_strided` in its general form, which gathers a view of several axes."""
     return _strided("plus_eq_ref", buffer, target, source, source_buffer)
 
 

@@ -271,7 +271,7 @@ def in_sequence(
 
 
 def _overlapped(engine: Hopper, block: Block, steps: Array) -> tuple[Array, Running]:
-    """Is `in_sequence`, except that a step's softmax runs under the last one's product."""
+    """Runs `in_sequence`'s steps, but overlaps each softmax with the previous matmul."""
     [query], rows = engine.resident(), block.tiles.rows
     value_stream = block.biases.next_stream
 

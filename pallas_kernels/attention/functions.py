@@ -39,7 +39,7 @@ class Functions(NamedTuple):
         return None
 
     def unsupported_slope(self) -> str | None:
-        """Does the same for the backward pass."""
+        """Returns why the backward kernels cannot run them, or None."""
         reason = self.score and tracing.unsupported_reason(_with_slope(self.score))
         return reason and f"the derivative of score_mod {reason}"
 

@@ -188,7 +188,7 @@ def adjusted_logits(
     partial: Array | None,
     with_slope: bool,
 ) -> tuple[Array, Array | None]:
-    """Is `Scoring.logits`, and then the call's functions."""
+    """Returns `Scoring.logits` with the call's score and mask functions applied."""
     if pairs is None:
         return call.scoring.logits(products, biases, scale)
     count = len(biases) - call.shifted

@@ -26,7 +26,7 @@ def kernel(options: Options, task: Task) -> None:
 
 
 def packed_kernel(options: Options, task: Task) -> None:
-    """The same for packed sequences, of which it leaves out those with at most `few` queries.
+    """Attends over packed sequences, except those with at most `few` queries.
 
     The blocks of sequence b are numbered from `b + starts[b] * group // rows`, which leaves room.
     """

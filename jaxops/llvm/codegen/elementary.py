@@ -40,7 +40,7 @@ def _reduced(x: Value) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    """Is within 3e-7, and 0 below -87."""
+    """Returns e**x within 3e-7, and 0 below -87."""
     return _exp_in_range(clip(x, -87.5, 89.5))
 
 
@@ -50,7 +50,7 @@ def _exp_in_range(x: Value) -> Value:
 
 
 def softmax_exp(x: Value) -> Value:
-    """Is the fastest exp for x <= 0. It is within 3e-7 + 1e-7 |x|, 1 at 0, and 0 below -88."""
+    """Returns e**x for x <= 0, faster: within 3e-7 + 1e-7 |x|, 1 at 0, and 0 below -88."""
     if x.length != 16 or not ir.current().cpu.has("avx512dq"):
         return _exp_in_range(maximum(-87.5, x))
     power = x * (1 / math.log(2))
@@ -66,26 +66,26 @@ def _avx512(name: str, x: Value, second: tuple[str, str]) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """Is within 3e-7."""
+    """Returns e**x - 1 within 3e-7."""
     r, half_scale = _reduced(clip(x, -80.0, 89.0))
     series = r * _polynomial(r, _EXPM1_LONG)
     return where(abs(x) < 1e-30, x, 2 * fma(series, half_scale, half_scale - 0.5))
 
 
 def tanh(x: Value) -> Value:
-    """Is within 4e-7, also near 0."""
+    """Returns tanh(x) within 4e-7, also near 0."""
     t = expm1(-2 * abs(x))
     return intrinsic("copysign", t / (t + 2), x)
 
 
 def sigmoid(x: Value) -> Value:
-    """Is within 4e-7, and 0 below -87."""
+    """Returns 1 / (1 + e**-x) within 4e-7, and 0 below -87."""
     small = exp(-abs(x))
     return where(x < 0, small, 1) / (1 + small)
 
 
 def log(x: Value) -> Value:
-    """Is within 2e-7, and correctly rounded at the powers of 2."""
+    """Returns log(x) within 2e-7, and correctly rounded at the powers of 2."""
     lowest = 0x3F3504F3  # The bits of sqrt(1/2), so that x = 2**n (1 + f) with a small f.
     shifted = x.view("int32") - lowest
     n, f = (shifted >> 23).astype("float32"), ((shifted & 0x7FFFFF) + lowest).view("float32") - 1
@@ -97,6 +97,6 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Is within 4e-7. The quotient undoes the rounding of 1 + x."""
+    """Returns log(1 + x) within 4e-7. The quotient undoes the rounding of 1 + x."""
     u = 1 + x
     return where((u == 1) | (x == math.inf), x, log(u) * (x / (u - 1)))

@@ -50,7 +50,7 @@ class BlockMask:
     _arrays: tuple[Array, ...] = dataclasses.field(repr=False)
 
     def mask_mod(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Array:
-        """Is the function, on scalars."""
+        """Evaluates the mask function on scalars."""
         return self._mod(self._arrays, *(jnp.asarray(i, jnp.int32) for i in (b, h, q_idx, kv_idx)))
 
 

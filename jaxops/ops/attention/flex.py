@@ -93,7 +93,7 @@ def flex_attention(
     implementation: Implementation | None = None,
     **options: Any,
 ) -> Array | AttentionResult:
-    """Is `dot_product_attention` with two functions of each pair of a query and a key.
+    """Computes attention with user-defined score and mask functions.
 
     Both take scalars, as in PyTorch. `b` is the sequence, `h` the query head, and `q_idx` includes
     `query_offset`. They may close over JAX arrays and index them; a floating-point one gets its

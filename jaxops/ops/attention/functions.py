@@ -33,7 +33,7 @@ def read_mask_mod(function: Any) -> tuple[Mod, tuple[Any, ...]]:
 
 
 def read_score_mod(function: Any, dtype: Any) -> tuple[Mod, tuple[Any, ...]]:
-    """Does the same for a function of scores of `dtype`."""
+    """Traces a score function on scores of `dtype`. Also returns the arrays it closes over."""
     _check_callable(function, "score_mod", "score, b, h, q_idx, kv_idx")
 
     def checked(*scalars: Array) -> Array:

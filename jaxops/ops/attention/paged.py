@@ -127,7 +127,7 @@ def paged_attention(
     return_residual: bool = False,
     implementation: Implementation | None = None,
 ) -> Array | AttentionResult:
-    """Is `dot_product_attention` on keys and values that lie in a pool of pages.
+    """Computes attention over a paged KV cache, reading the pages in place.
 
     A sequence's queries are its last positions, and their keys are already written. The pool is
     read in place, and sequences may share pages. Whatever no query sees may hold anything: other

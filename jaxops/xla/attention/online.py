@@ -54,7 +54,7 @@ def over_chunks(
 def _over_open_chunks(
     tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry, first: Index, end: Index
 ) -> Carry:
-    """Does the same, but starts each chunk at the next key whose block the mask leaves open."""
+    """Loops over chunks, each from the next key whose block the mask leaves open."""
     find = functools.partial(mods.next_open_key, tile, mods.open_keys(tile))
 
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
@@ -64,7 +64,7 @@ def _over_open_chunks(
 
 
 def _over_long_chunks_first(tile: Tile, step: Callable[..., Carry], carry: Carry) -> Carry:
-    """Does the same in fewer steps. `step` also takes the chunk's length."""
+    """Loops over long chunks, then short ones. `step` also takes the chunk's length."""
     (first, end), long = tile.key_span(), tile.plan.long_keys
     assert long is not None
     count = (end - first) // long
@@ -75,7 +75,7 @@ def _over_long_chunks_first(tile: Tile, step: Callable[..., Carry], carry: Carry
 def _over_chunks_reversibly(
     tile: Tile, step: Callable[[Index, Carry], Carry], carry: Carry
 ) -> Carry:
-    """Does the same with a fixed number of steps, which reverse mode needs."""
+    """Loops over chunks with a fixed number of steps, which reverse mode needs."""
     (first, end), length = tile.key_span(), tile.plan.keys
 
     flags = None if tile.problem.blocks is None else mods.open_keys(tile)
@@ -163,7 +163,7 @@ def _weigh(tile: Tile, chunk: Chunk, capped: Array) -> tuple[Array, Array, Array
 
 
 def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
-    """Does the same in one CPU fusion that never stores the logits.
+    """Computes a chunk's softmax in one CPU fusion that never stores the logits.
 
     Such a fusion has one result, so the two statistics ride in two more columns of it.
     """

@@ -94,7 +94,7 @@ class Tile:
     def keys_as_stored(
         self, x: Array, times: tuple[Index, int], *columns: tuple[int, int], uses: int | None = None
     ) -> Array:
-        """Does the same in the array's own order of axes, perhaps for some columns only."""
+        """Cuts keys in the array's own order of axes, perhaps for some columns only."""
         return cut(x, [*self._region(self._key_heads, times), *columns], uses)
 
     def pairs(self, x: Array, times: tuple[Index, int]) -> Array:
@@ -117,7 +117,7 @@ class Tile:
         return self.merge_kv_heads(x.reshape(*kv_heads, -1, size))
 
     def merge_kv_heads(self, x: Array) -> Array:
-        """Does the same for `[..., K, s, x]`."""
+        """Reshapes `[..., K, s, x]` to matrices."""
         if not self.plan.on_cpu:
             return x
         if math.prod(x.shape[:-2]) > 1:
