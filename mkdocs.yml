@@ -7,6 +7,7 @@ nav:
   - index.md
   - adopting.md
   - attention.md
+  - linear-attention.md
   - models.md
   - serving.md
   - training.md

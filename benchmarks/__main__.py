@@ -20,6 +20,7 @@ SUITES = (
     "linear",
     "attention",
     "flex",
+    "linear_attention",
     "paging",
     "sampling",
     "losses",

@@ -11,6 +11,7 @@ from jaxops.ops.attention.cache import update_cache, write_pages
 from jaxops.ops.attention.canonical import AttentionResult
 from jaxops.ops.attention.dot_product import dot_product_attention
 from jaxops.ops.attention.flex import flex_attention
+from jaxops.ops.attention.linear import LinearAttentionResult, linear_attention
 from jaxops.ops.attention.merge import merge_attention
 from jaxops.ops.attention.multi_head import multi_head_attention
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
@@ -70,6 +71,7 @@ __all__ = [
     "LSTMResult",
     "LSTMWeights",
     "LayerNormResult",
+    "LinearAttentionResult",
     "MultiHeadAttnWeights",
     "Quantized",
     "QuantizedWeight",
@@ -107,6 +109,7 @@ __all__ = [
     "interpret_kernels",
     "layer_norm",
     "linear",
+    "linear_attention",
     "linear_cross_entropy",
     "list_kernels",
     "log_softmax",

@@ -24,6 +24,7 @@ from jaxops.ops import (
     softmax,
 )
 from jaxops.ops.attention import cache, dot_product, flex, merge, multi_head, paged, ring, rope
+from jaxops.ops.attention.linear import linear_attention
 from jaxops.ops.recurrent import layers, stack
 from jaxops.ops.reductions import boolean, extremes, reduce_tensor, segments, statistics
 from jaxops.ports import kaldi, mxnet, paddle
@@ -50,6 +51,7 @@ _OWN_OPS: tuple[Callable[..., Any], ...] = (
     layers.gru,
     layers.lstm,
     linear.linear,
+    linear_attention,
     losses.cross_entropy,
     losses.linear_cross_entropy,
     merge.merge_attention,

@@ -50,6 +50,16 @@ CALLS = {
             "mask_mod": lambda: lambda b, h, q, k: q >= k,
         },
     ),
+    "linear_attention": (
+        [[2, 3, 2, 4], [2, 3, 2, 4], [2, 3, 4, 2]],
+        {
+            "log_decay": -np.ones((2, 3, 4), "f"),
+            "beta": [2, 3, 4],
+            "initial_state": [2, 4, 4, 2],
+            "lengths": LENGTHS,
+            "segment_ids": np.array([0, 0, 1]),
+        },
+    ),
     "multi_head_attention": ([weights("MultiHeadAttnWeights", 4, 2), *[[2, 3, 4]] * 3], {}),
     "update_cache": ([[2, 5, 1, 2], [2, 1, 1, 2], LENGTHS], {}),
     "write_pages": ([[2, 2, 3], [2, 3], LENGTHS], {}),

@@ -5,6 +5,7 @@ program's temporaries with those of the formula in the same type.
 """
 
 import functools
+import math
 import zlib
 
 import jax
@@ -125,6 +126,22 @@ def with_alibi(x):
     return jnp.einsum("bnts,bsnh->btnh", weights, heads).astype(x.dtype)
 
 
+def delta_rule(x):
+    heads = x.reshape(*x.shape[:2], 2, -1)
+    return jaxops.linear_attention(heads, heads / 16, heads, log_decay=-0.25, beta=0.5).output
+
+
+def scan_delta_rule(x):
+    def step(state, x):
+        state *= math.exp(-0.25)
+        error = x - (x[..., None] / 16 * state).sum(-2)
+        state += x[..., None] / 32 * error[..., None, :]
+        return state, (x[..., None] * state).sum(-2) / 32**0.5
+
+    heads = x.reshape(*x.shape[:2], 2, -1).swapaxes(0, 1)
+    return lax.scan(step, heads[0, ..., None] * jnp.zeros(32, x.dtype), heads)[1].swapaxes(0, 1)
+
+
 def labels_of(x):
     return np.arange(x.size // WIDTH).reshape(x.shape[:2]) % WIDTH
 
@@ -177,6 +194,7 @@ OPS = {
         ),
         with_alibi,
     ),
+    "linear_attention": (delta_rule, in_float32(scan_delta_rule)),
     "cross_entropy": (lambda x: jaxops.cross_entropy(x, labels_of(x)), lambda x: entropy(wide(x))),
     "linear_cross_entropy": (
         lambda x: jaxops.linear_cross_entropy(x, MATRIX.astype(x.dtype), labels_of(x)),

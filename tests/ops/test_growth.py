@@ -67,6 +67,11 @@ CASES = {
     "attention": (jaxops.dot_product_attention, "btnh bsnh bsnh", HEADS),
     "flex_attention": (flex, "btnh bsnh bsnh", HEADS),
     "paged_attention": (paged, "bnh bpknh #bp #b", {"b": 8, "p": 32, "k": 16, "n": 4, "h": 32}),
+    "linear_attention": (
+        lambda q, v, g: jaxops.linear_attention(q, q, v, log_decay=g, beta=g),
+        "btnh btnv btn",
+        HEADS | {"v": 32},
+    ),
     "rope": (jaxops.rope, "btnh #t", HEADS),
     "update_cache": (jaxops.update_cache, "bsnh btnh #b", HEADS | {"t": 8}),
     "sliding_window": (
