@@ -9,6 +9,7 @@ nav:
   - attention.md
   - linear-attention.md
   - models.md
+  - experts.md
   - serving.md
   - training.md
   - reductions.md

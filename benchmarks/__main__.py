@@ -18,6 +18,7 @@ SUITES = (
     "training",
     "encoder",
     "linear",
+    "experts",
     "attention",
     "flex",
     "linear_attention",

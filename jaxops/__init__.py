@@ -27,6 +27,7 @@ from jaxops.ops.crf import (
 )
 from jaxops.ops.ctc import CTCAlignResult, CTCDecodeResult, ctc_align, ctc_decode, ctc_loss
 from jaxops.ops.cumulative_sum import cumulative_sum
+from jaxops.ops.experts import expert_linear, ragged_dot
 from jaxops.ops.linear import linear
 from jaxops.ops.losses import cross_entropy, linear_cross_entropy
 from jaxops.ops.normalization import LayerNormResult, layer_norm, rms_norm
@@ -100,6 +101,7 @@ __all__ = [
     "dot_product_attention",
     "enums",
     "equinox",
+    "expert_linear",
     "explain",
     "filter_logits",
     "flax",
@@ -128,6 +130,7 @@ __all__ = [
     "prod",
     "quantize",
     "quantize_weight",
+    "ragged_dot",
     "reduce_tensor",
     "ring_attention",
     "rms_norm",

@@ -38,6 +38,8 @@ CALLS = {
     **dict.fromkeys(["layer_norm", "layernorm"], ([[2, 3], [3], [3]], {})),
     **{name: ([[4], *patterns], {}) for name, patterns in PATTERNS.items()},
     "linear": ([[2, 3], [4, 3], [4]], {}),
+    "expert_linear": ([[2, 3], [4, 2, 3], LENGTHS, [4, 2]], {}),
+    "ragged_dot": ([[6, 3], [2, 3, 4], LENGTHS], {}),
     "cross_entropy": ([[2, 4], LENGTHS], {"label_smoothing": 0.1, "z_loss": 0.01}),
     "linear_cross_entropy": ([[2, 3], [4, 3], LENGTHS, [4]], {"ignore_index": 2}),
     "rms_norm": ([[2, 3], [3]], {}),

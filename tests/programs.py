@@ -146,6 +146,14 @@ def labels_of(x):
     return np.arange(x.size // WIDTH).reshape(x.shape[:2]) % WIDTH
 
 
+def two_experts(module, x):
+    """Odd steps take the transposed matrix."""
+    weight, odd = np.stack([MATRIX, MATRIX.T]).astype(x.dtype), labels_of(x) % 2
+    if module is jaxops:
+        return jaxops.expert_linear(x, weight, odd)
+    return jnp.where(odd[..., None], x @ weight[1].T, x @ weight[0].T)
+
+
 def entropy(logits):
     picked = jnp.take_along_axis(logits, labels_of(logits)[..., None], -1)[..., 0]
     return jax.nn.logsumexp(logits, -1) - picked
@@ -187,6 +195,7 @@ OPS = {
         lambda x: jaxops.linear(x, MATRIX.astype(x.dtype)),
         lambda x: x @ MATRIX.astype(x.dtype).T,
     ),
+    "expert_linear": (functools.partial(two_experts, jaxops), functools.partial(two_experts, jnp)),
     "attention": (functools.partial(attention, jaxops), functools.partial(attention, jax.nn)),
     "flex_attention": (
         lambda x: jaxops.flex_attention(

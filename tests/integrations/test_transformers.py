@@ -74,3 +74,19 @@ def test_mamba2(torch, rng):
     arrays += [*rng.normal(size=(2, 2, 70, 2, 8)), rng.normal(size=4)]
     arrays += [rng.normal(size=(2, 4, 8, 12))]
     compare(torch, recipe("linear-attention.md", "mamba2"), theirs, arrays)
+
+
+def test_mixtral(torch, rng):
+    sizes = {"hidden_size": 24, "intermediate_size": 20, "num_local_experts": 6}
+    config = modeling("mixtral").MixtralConfig(**sizes, experts_implementation="eager")
+    block, names = modeling("mixtral").MixtralSparseMoeBlock(config), ("gate_up_proj", "down_proj")
+
+    def theirs(x, router, *weights):
+        named = {f"experts.{name}": weight for name, weight in zip(names, weights, strict=True)}
+        return (torch.func.functional_call(block, named | {"gate.weight": router}, x),)
+
+    ours, shapes = (
+        recipe("experts.md", "expert_block"),
+        [(2, 30, 24), (6, 24), (6, 40, 24), (6, 24, 20)],
+    )
+    compare(torch, lambda *xs: (ours(*xs),), theirs, [rng.normal(size=s) / 2 for s in shapes])

@@ -57,6 +57,7 @@ CASES = {
         {"r": 4096, "c": 128, "g": 512},
     ),
     "linear": (jaxops.linear, "ri oi", {"r": 8, "i": 576, "o": 1536}),
+    "expert_linear": (jaxops.expert_linear, "ri eoi #r", {"r": 256, "e": 8, "i": 256, "o": 512}),
     "cross_entropy": (jaxops.cross_entropy, "rc #r", ROWS),
     "linear_cross_entropy": (jaxops.linear_cross_entropy, "ri ci #r", ROWS | {"i": 64}),
     "mapped linear_cross_entropy": (
