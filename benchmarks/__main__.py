@@ -14,6 +14,7 @@ from benchmarks.harness import OURS, Case, measure, pin_xla_threads, torch_proce
 # One that times a whole program has `report(rounds)` instead.
 SUITES = (
     "generation",
+    "generation_experts",
     "serving",
     "training",
     "encoder",

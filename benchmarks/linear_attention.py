@@ -76,7 +76,10 @@ def cases() -> Iterator[Case]:
 def notes() -> Iterator[str]:
     """Yields the temporaries of a long sequence's gradient."""
     x, gate = (jax.ShapeDtypeStruct((1, 8192, 8, 128)[:rank], jnp.float32) for rank in (4, 3))
-    forms = {"jaxops": _ours, '"xla"': functools.partial(_ours, implementation="xla")}
+    forms: dict[str, Any] = {
+        "jaxops": _ours,
+        '"xla"': functools.partial(_ours, implementation="xla"),
+    }
     yield f"Temporaries of the delta rule's gradient at {list(x.shape)}; the limit is 700 MiB:\n"
     for name, function in (forms | {"lax.scan": _scan}).items():
         program = jax.jit(functools.partial(_gradients, function)).lower(x, x, x, gate, gate)

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 import jaxops
 from examples.lm.files import TEMPLATE, WEIGHTS, Config, find, read_json, weight_files
-from examples.lm.models import ACTIVATIONS, Gpt2, Llama, Network, Weights
+from examples.lm.models import ACTIVATIONS, Gpt2, Llama, Multipliers, Network, Weights
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 # Constants that older checkpoints store beside their weights.
@@ -66,9 +66,17 @@ class Tensors(dict[str, Any]):
             return file.get_tensor(self.keys_in_file[key])
 
     def take(
-        self, name: str, *sources: str, bias: bool = False, transposed: bool = False
+        self,
+        name: str,
+        *sources: str,
+        bias: bool = False,
+        transposed: bool = False,
+        exact: bool = False,
     ) -> Weights:
-        """Returns a module under our `name`. Several `sources` are stacked into one product."""
+        """Returns a module under our `name`. Several `sources` are stacked into one product.
+
+        An `exact` one is never quantized.
+        """
         weights = {}
         for part in ("weight", "bias")[: 1 + bias]:
             if missing := [f"{s}.{part}" for s in sources if f"{s}.{part}" not in self]:
@@ -77,7 +85,8 @@ class Tensors(dict[str, Any]):
                 )
             keys, ours = [f"{source}.{part}" for source in sources], f"{name}.{part}"
             arrays, end = [x.T if transposed else x for x in map(self.read, keys)], 0
-            weights[ours] = self.stored(np.concatenate(arrays) if arrays[1:] else arrays[0])
+            stacked = np.concatenate(arrays) if arrays[1:] else arrays[0]
+            weights[ours] = jnp.asarray(stacked) if exact else self.stored(stacked)
             for key, x in zip(keys, arrays, strict=True):
                 rows = slice(end, end := end + len(x))
                 self.sources.append(_Source(self.keys_in_file[key], ours, rows, transposed))
@@ -95,7 +104,7 @@ class Tensors(dict[str, Any]):
 def load(name: str, width: str | None = None) -> Model:
     """Loads a model from a folder, or else by its name on Hugging Face.
 
-    With a `width`, "int8" or "int4", every matrix is quantized, the embedding too.
+    With a `width`, "int8" or "int4", every matrix is quantized, the embedding too, but no router.
     """
     folder = find(name, ["config.json", "tokenizer.json"], [*_SETTINGS, TEMPLATE])
     config, generation, tokenizing = (read_json(folder / file) for file in _SETTINGS)
@@ -103,7 +112,7 @@ def load(name: str, width: str | None = None) -> Model:
     kind = config["model_type"]
     if kind not in _READERS:
         raise ValueError(
-            f"config.json has the model_type {kind!r}; these examples run gpt2 and llama"
+            f"config.json has the model_type {kind!r}; these examples run {', '.join(_READERS)}"
         )
     refuse(config, "quantization_config", "add_cross_attention", "rope_interleaved")
     tensors = read_tensors(folder, width)
@@ -217,6 +226,7 @@ def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Wei
     if kind in ("dynamic", "longrope"):  # Cached keys would have to turn again as the text grows.
         raise ValueError(f"config.json has the rope_type {kind!r}, which these examples do not run")
     frequencies, attention_factor = jaxops.rope_frequencies(config)
+    is_granite = config["model_type"] == "granitemoe"
 
     def layer(i: int) -> Weights:
         def products(name: str, part: str, *sources: str) -> Weights:
@@ -226,7 +236,13 @@ def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Wei
         w = tensors.take("attention_norm", f"layers.{i}.input_layernorm")
         w |= tensors.take("mlp_norm", f"layers.{i}.post_attention_layernorm")
         w |= products("qkv", "self_attn", "q", "k", "v") | products("out", "self_attn", "o")
-        return w | products("up", "mlp", "gate", "up") | products("down", "mlp", "down")
+        if not is_granite:
+            return w | products("up", "mlp", "gate", "up") | products("down", "mlp", "down")
+        block = f"layers.{i}.block_sparse_moe"
+        # A router is small, and its rounding errors would change which experts run.
+        w |= tensors.take("router", f"{block}.router.layer", exact=True)
+        w |= tensors.take("up", f"{block}.input_linear")
+        return w | tensors.take("down", f"{block}.output_linear")
 
     network = Llama(
         config.get("num_key_value_heads") or heads,
@@ -236,8 +252,16 @@ def _llama(config: Config, tensors: Tensors) -> tuple[Network, Weights, list[Wei
         tuple(frequencies.tolist()),
         attention_factor,
     )
+    if is_granite:
+        multipliers = Multipliers(
+            config.get("embedding_multiplier", 1.0),
+            config.get("attention_multiplier", 1.0) * size**0.5,
+            config.get("residual_multiplier", 1.0),
+            1 / config.get("logits_scaling", 1.0),
+        )
+        network = network._replace(experts=config["num_experts_per_tok"], multipliers=multipliers)
     weights = tensors.take("tokens", "embed_tokens") | tensors.take("norm", "norm")
     return network, weights, [layer(i) for i in range(config["num_hidden_layers"])]
 
 
-_READERS = {"gpt2": _gpt2, "llama": _llama}
+_READERS = {"gpt2": _gpt2, "llama": _llama, "granitemoe": _llama}

@@ -1,4 +1,4 @@
-"""GPT-2 and Llama on jaxops, for the examples to share. `checkpoints.load` gives their weights.
+"""GPT-2, Llama and Granite on jaxops, for the examples. `checkpoints.load` gives their weights.
 
 A network is static, and holds no arrays. The weights keep their stored type or are quantized, and
 the arithmetic is float32. Attention is left to the caller, who may keep a cache. A network's
@@ -69,8 +69,20 @@ class Gpt2(NamedTuple):
         return self.ops.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"], epsilon=self.epsilon)
 
 
+class Multipliers(NamedTuple):
+    """Granite's constant factors. That of the queries is on top of attention's usual scale."""
+
+    embedding: float = 1.0
+    query: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
+
+
 class Llama(NamedTuple):
-    """Llama: rotary positions, RMS norm, grouped heads, and a gated hidden layer."""
+    """Llama: rotary positions, RMS norm, grouped heads, and a gated hidden layer.
+
+    In Granite, each token picks `experts` of many such layers. They run on jaxops with any `ops`.
+    """
 
     key_heads: int
     head_size: int
@@ -78,10 +90,12 @@ class Llama(NamedTuple):
     activation: str
     frequencies: tuple[float, ...]
     attention_factor: float
+    experts: int = 0
+    multipliers: Multipliers = Multipliers()
     ops: ModuleType = jaxops
 
     def embed(self, w: Weights, tokens: Array, positions: Array) -> Array:
-        return _rows(w["tokens.weight"], tokens)
+        return _rows(w["tokens.weight"], tokens) * self.multipliers.embedding
 
     def layer(self, w: Weights, x: Array, positions: Array, attend: Attend) -> Array:
         dense = functools.partial(_dense, self.ops, w)
@@ -89,9 +103,22 @@ class Llama(NamedTuple):
         qk, v = self._split_last(heads.reshape(*x.shape[:2], -1, self.head_size))
         rotation = jaxops.RopeFrequencies(np.array(self.frequencies), self.attention_factor)
         q, k = self._split_last(self.ops.rope(qk, positions, frequencies=rotation))
-        x += dense("out", attend(q, k, v, None).reshape(*x.shape[:2], -1))
-        gate, hidden = jnp.split(dense("up", self.norm(w, "mlp_norm", x)), 2, axis=-1)
-        return x + dense("down", ACTIVATIONS[self.activation](gate) * hidden)
+        attended = attend(q * self.multipliers.query, k, v, None)
+        x += self.multipliers.residual * dense("out", attended.reshape(*x.shape[:2], -1))
+        return x + self.multipliers.residual * self._mlp(w, self.norm(w, "mlp_norm", x))
+
+    def _mlp(self, w: Weights, x: Array) -> Array:
+        def gated(product: Callable[[str, Array], Array], x: Array) -> Array:
+            gate, hidden = jnp.split(product("up", x), 2, axis=-1)
+            return product("down", ACTIVATIONS[self.activation](gate) * hidden)
+
+        if not self.experts:
+            return gated(functools.partial(_dense, self.ops, w), x)
+        logits, chosen = jaxops.top_k(_dense(self.ops, w, "router", x), self.experts)
+        y = gated(
+            lambda name, x: jaxops.expert_linear(x, w[f"{name}.weight"], chosen), x[:, :, None]
+        )
+        return (jax.nn.softmax(logits)[..., None] * y).sum(-2)
 
     def logits(self, w: Weights, x: Array) -> Array:
         return self.ops.linear(self.norm(w, "norm", x), head(w))
@@ -100,7 +127,9 @@ class Llama(NamedTuple):
         return heads[:, :, : -self.key_heads], heads[:, :, -self.key_heads :]
 
     def norm(self, w: Weights, name: str, x: Array) -> Array:
-        return self.ops.rms_norm(x, w[f"{name}.weight"], epsilon=self.epsilon)
+        """The last one, "norm", also scales the logits, for a loss that never holds them."""
+        y = self.ops.rms_norm(x, w[f"{name}.weight"], epsilon=self.epsilon)
+        return y * self.multipliers.logits if name == "norm" else y
 
 
 Network = Gpt2 | Llama

@@ -328,7 +328,7 @@ def _product(
 
     # An operand gets a gradient with its own sharding only if JAX sees it being resharded.
     labels, results = _product_layout(
-        np.empty(0), operands["experts"], inputs_first, options["packing"]
+        jnp.empty(0), operands["experts"], inputs_first, options["packing"]
     )
     visible = tuple(sharding.visible_labels(labels[key], a.shape) for key, a in operands.items())
     arrays = sharding.vary_like(list(operands.values()))

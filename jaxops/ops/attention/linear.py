@@ -292,7 +292,8 @@ def _resets(segment_ids: Array, lengths: Array | None) -> Array:
         return [resets & (steps < lengths[0][..., None]) if lengths else resets]
 
     arrays = [segment_ids] if lengths is None else [segment_ids, lengths]
-    batch = tuple(f"batch{axis}" for axis in range(max(segment_ids.ndim - 1, np.ndim(lengths))))
+    rank = segment_ids.ndim - 1 if lengths is None else lengths.ndim
+    batch = tuple(f"batch{axis}" for axis in range(rank))
     labels = (*batch, None)[-segment_ids.ndim :], batch
     visible = tuple(map(sharding.visible_labels, labels, (x.shape for x in arrays)))
     signature = sharding.Signature(visible, ((*batch, None),))

@@ -22,7 +22,7 @@ from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.tile import totals
-from jaxops.llvm.codegen.values import Value, fma, lanes, maximum, splat, total
+from jaxops.llvm.codegen.values import Value, fma, index, lanes, maximum, splat, total
 
 # The gradients that are sums over strips. Each is `[B, T, heads, parts, features]`, in float32.
 SUMMED = ("d_query", "d_key", "d_log_decay", "d_beta")
@@ -37,7 +37,7 @@ def kernel(scale: float, task: Task) -> None:
     chunk, buffers = Chunk(task, scale), task.buffers
     (batch, _, key_heads, _), heads = buffers["key"].shape, buffers["value"].shape[2]
     head_parts, strip_parts = task.sizes["head_parts"], task.sizes["strip_parts"]
-    group, parts, walk = heads // key_heads, head_parts * strip_parts, _Walk(chunk)
+    group, parts, walk = index(heads) // key_heads, head_parts * strip_parts, _Walk(chunk)
     for item in loop(task.number, parts * key_heads * batch, task.sizes["workers"]):
         sequence, key_head, part = (
             item // parts // key_heads,
@@ -72,7 +72,9 @@ def _zeroed(
 def _dot(xs: Sequence[Value], ys: Sequence[Value]) -> Value:
     """Returns a vector whose lanes sum to the dot product."""
     pairs = zip(xs[1:], ys[1:], strict=True)
-    return functools.reduce(lambda so_far, pair: fma(*pair, so_far), pairs, xs[0] * ys[0])
+    return functools.reduce(
+        lambda so_far, pair: fma(pair[0], pair[1], so_far), pairs, xs[0] * ys[0]
+    )
 
 
 class _Walk:

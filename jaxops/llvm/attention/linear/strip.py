@@ -62,7 +62,7 @@ class Strip:
         self.chunk, self.sequence, self.head = chunk, sequence, head
         self.buffers = buffers = chunk.task.buffers
         _, self.steps, heads, _ = buffers["value"].shape
-        self.key_head = head // (heads // buffers["key"].shape[2])
+        self.key_head = head // (index(heads) // buffers["key"].shape[2])
         self.length = index(self.steps)
         if "lengths" in buffers:
             self.length = clip(index(buffers["lengths"][sequence]), 0, self.steps)
