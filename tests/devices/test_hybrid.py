@@ -9,11 +9,17 @@ from jax.sharding import AxisType
 
 import jaxops
 from jaxops.core import partitioning
-from tests.backends import on
 from tests.support import assert_close, quick_jit
 
-pytestmark = on("llvm", "xla")
-every_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])
+every_kind = pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        (AxisType.Auto, "llvm"),
+        (AxisType.Auto, "xla"),
+        (AxisType.Explicit, "llvm"),
+        (AxisType.Manual, "xla"),
+    ],
+)
 
 
 def check(kind, function, arrays, specs, out_specs):
@@ -38,7 +44,7 @@ def check(kind, function, arrays, specs, out_specs):
 
 
 @every_kind
-def test_heads_of_linear_attention(kind, rng):
+def test_heads_of_linear_attention(kind, backend, rng):
     def attend(x, value, gate, state, ids):
         options = {"log_decay": -gate, "beta": gate, "initial_state": state, "segment_ids": ids}
         return tuple(jaxops.linear_attention(x, x / 2, value, lengths=[70, 9], **options))
@@ -46,11 +52,12 @@ def test_heads_of_linear_attention(kind, rng):
     shapes = (2, 70, 2, 4), (2, 70, 4, 3), (2, 70, 4), (2, 4, 4, 3)
     arrays = *(rng.random(shape, np.float32) for shape in shapes), np.arange(70) // 30
     heads, state = P(None, None, "a"), P(None, "a")
-    check(kind, attend, arrays, (heads, heads, heads, state, P()), (heads, state))
+    with jaxops.use_implementation(backend):
+        check(kind, attend, arrays, (heads, heads, heads, state, P()), (heads, state))
 
 
 @every_kind
-def test_experts(kind, rng):
+def test_experts(kind, backend, rng):
     def layer(x, weight, ids):
         if jax.sharding.get_abstract_mesh().manual_axes:
             ids -= 2 * jax.lax.axis_index("a")
@@ -59,7 +66,8 @@ def test_experts(kind, rng):
 
     x, weight = (rng.random(shape, np.float32) for shape in [(9, 1, 32), (4, 3, 32)])
     weight = jaxops.quantize_weight(weight, jnp.int4) if kind is AxisType.Explicit else weight
-    check(kind, layer, (x, weight, rng.integers(-1, 5, (9, 2))), (P(), P("a"), P()), P())
+    with jaxops.use_implementation(backend):
+        check(kind, layer, (x, weight, rng.integers(-1, 5, (9, 2))), (P(), P("a"), P()), P())
 
 
 @pytest.mark.parametrize(

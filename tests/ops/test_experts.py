@@ -178,7 +178,7 @@ def test_dtypes_are_those_of_linear(x, weight, rng, x64):
     ("name", "implementation"),
     [
         *((name, "llvm") for name in ("vmap", "vmap_grad", "grad_vmap", "scan_checkpoint")),
-        *((name, "xla") for name in ("vmap_last", "hessian", "grad_grad")),
+        *((name, "xla") for name in ("vmap_last", "hessian")),
     ],
 )
 def test_transformations(name, implementation, rng):

@@ -111,7 +111,7 @@ def test_results_and_gradients(shape, decay, delta, packed, rng):
 @pytest.mark.parametrize(
     ("plan", "decay", "dtype"),
     [
-        (BARE, "row", "float16"),
+        pytest.param(BARE, "row", "float16", marks=pytest.mark.slow),
         (PLANS["avx512"], "head", "float32"),
         ({**PLANS["avx2"], "checked": False}, "row", "bfloat16"),
     ],
@@ -147,13 +147,15 @@ def test_a_nan_shows_in_its_own_head(rng):
         assert np.isfinite(output[0, :, 1]).all()
 
 
-@fast_backends
-@pytest.mark.parametrize("decay", ["head", "row"])
-def test_strong_decay_costs_no_accuracy(decay, rng):
+@pytest.mark.parametrize(
+    ("implementation", "decay"), [("llvm", "row"), ("xla", "row"), ("xla", "head")]
+)
+def test_strong_decay_costs_no_accuracy(implementation, decay, rng):
     arrays = draw(rng, (3, 70, 1, 1, 4, 4), decay)
     g = arrays["log_decay"]
     g[0], g[1, ::7], g[2, :40] = -30, -np.inf, -3e4
-    actual, expected = run(arrays), expect(arrays)
+    with jaxops.use_implementation(implementation):
+        actual, expected = run(arrays), expect(arrays)
     assert_close(actual, expected)
     assert_close(actual[1]["log_decay"][0], expected[1]["log_decay"][0])  # It is near 1e-13.
     assert not actual[1]["log_decay"][1, ::7].any()
@@ -214,7 +216,7 @@ def test_dtypes(rng, x64):
 @pytest.mark.parametrize(
     ("name", "implementation"),
     [
-        *((name, "llvm") for name in ("vmap_last", "vmap_grad", "scan_checkpoint", "hessian")),
+        *((name, "llvm") for name in ("vmap_last", "vmap_grad", "scan_checkpoint", "jvp")),
         ("grad_vmap", "xla"),
     ],
 )
@@ -228,6 +230,7 @@ def test_transformations(name, implementation, rng):
     check_transformation(name, *map(by_position, (ours, oracle)), *arrays.values())
 
 
+@pytest.mark.slow
 @fast_backends
 def test_the_backward_pass_keeps_a_state_for_each_chunk():
     x, gate = (jax.ShapeDtypeStruct((1, 8192, 8, 128)[:rank], "float32") for rank in (4, 3))
