@@ -85,7 +85,8 @@ def _race(
 def report(rounds: int) -> Iterator[str]:
     """Yields a table. The target is twice the rate of transformers, with its float32 tokens."""
     tokenizer = Tokenizer.from_file(str(files.find(_MODEL, ["tokenizer.json"]) / "tokenizer.json"))
-    prompt, runs = tokenizer.encode(_PROMPT).ids, {}
+    prompt = tokenizer.encode(_PROMPT).ids
+    runs: dict[tuple[str, str], _Run] = {}
     for group in _GROUPS:
         runs |= _race(group, prompt, min(rounds, _MOST_ROUNDS))
     yield "| Granite 3.1 1B-A400M | weights | tokens a second | peak MiB | same tokens |"

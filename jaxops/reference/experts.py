@@ -29,8 +29,10 @@ def product(
     ids = local_ids(numbers, experts, leading)[..., None]
 
     def step(y: Array, expert: Any) -> tuple[Array, None]:
-        number, w, *groups = expert
-        w = dequantize(w, *groups, *packing, operand_dtype) if packing else w.astype(operand_dtype)
+        number, w, own_scale, own_offset = expert
+        if packing:
+            w = dequantize(w, own_scale, own_offset, *packing, operand_dtype)
+        w = w.astype(operand_dtype)
         rows = jnp.where(ids == number, x.astype(operand_dtype), 0)
         own = jnp.matmul(rows, w if inputs_first else w.T, preferred_element_type=dtype)
         return jnp.where(ids == number, own, y), None

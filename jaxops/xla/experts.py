@@ -109,7 +109,7 @@ def _product(call: Product) -> tuple[Array]:
     def step(i: Array, y: Array) -> Array:
         expert, places = steps.at(i)
         pieces: Any = [f(lax.dynamic_slice_in_dim(a, expert, len(places))) for a, f in readers]
-        w, scale, offset = (*pieces, None, None)[:3]
+        w, (scale, offset) = pieces[0], (*pieces[1:], None, None)[:2]
         w = dequantize(w, scale, offset, *call.packing, dtype) if call.packing else w.astype(dtype)
         form = "gri,gio->gro" if call.inputs_first else "gri,goi->gro"
         block = jnp.einsum(form, read(places), w, preferred_element_type=call.dtype)
