@@ -26,7 +26,7 @@ def _hidden(w: Weights, heads: int, tokens: Array, positions: Array, **limits: A
     def dense(name: str, x: Array) -> Array:
         return jaxops.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
 
-    def norm(name: str, x: Array) -> Array:
+    def norm(name: str, x: Any) -> Array:
         scale, bias = (w[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))
         return jaxops.layer_norm(x, scale, bias, epsilon=_EPSILON)
 

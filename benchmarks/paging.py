@@ -85,7 +85,7 @@ def _stepping(paged: bool, dtype: str) -> Callable[..., Array]:
 def cases() -> Iterator[Case]:
     """Yields the rows."""
     on_xla = functools.partial(_paged, implementation="xla")
-    peers = {"xla": on_xla, "gather, then jax.nn": _gathered}
+    peers: dict[str, Any] = {"xla": on_xla, "gather, then jax.nn": _gathered}
     decoding = Case(f"decode {_NAME}", _inputs, _paged, peers, 1.5)
     yield decoding
     contiguous = {"our contiguous cache": _contiguous}

@@ -1,4 +1,4 @@
-"""Streams greedy text from GPT-2 or a Llama-style model, for a batch of prompts, with a KV cache.
+"""Streams greedy text from GPT-2, Llama or Granite, for a batch of prompts, with a KV cache.
 
     python examples/generate.py "The lighthouse keeper" "Once upon a time, in a small town,"
     python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \\

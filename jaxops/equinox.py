@@ -32,12 +32,13 @@ def replace_attention(model: T) -> T:
         >>> jaxops.equinox.replace_attention(layer)(x, x, x).shape
         (5, 8)
     """
-    original = _original()
+    original: Any = _original()
 
     def replaced(node: Any) -> Any:
         if not isinstance(node, original) or isinstance(node, _layer_class(original)):
             return node
-        layer = object.__new__(_layer_class(type(node)))
+        base: Any = type(node)
+        layer = object.__new__(_layer_class(base))
         for name, value in vars(node).items():
             object.__setattr__(layer, name, replace_attention(value))
         return layer

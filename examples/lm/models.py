@@ -37,7 +37,7 @@ def _dense(ops: ModuleType, w: Weights, name: str, x: Array) -> Array:
     return ops.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
 
-def head(w: Weights) -> Array:
+def head(w: Weights) -> Any:
     """A tied model reads its logits off the embedding."""
     return w.get("head.weight", w["tokens.weight"])
 

@@ -45,11 +45,11 @@ def run(
     # Resharded where JAX can see it, an operand gets a gradient with its own sharding.
     arrays = sharding.resharded(request.signature(arrays), arrays)
     if (saving := op.saving) is None:
-        return _differentiable(request, chosen.name)(*arrays)
+        return _differentiable(request, chosen.name, arrays)
     saves = dataclasses.replace(request, options={**options, **saving.options})
 
     def by_saving(*arrays: Array) -> Sequence[Array]:
-        saved = _differentiable(saves, chosen.name)(*arrays)
+        saved = _differentiable(saves, chosen.name, arrays)
         return call_with_known(functools.partial(saving.outputs, saved), request.named(arrays))
 
     function = with_current_settings(functools.partial(_call_forward, request))
@@ -84,7 +84,7 @@ def _differentiable_forward(request: Request, *arrays: Array) -> Sequence[Array]
     return _plain(request, function, arrays)
 
 
-def _differentiable(request: Request, chosen: Implementation) -> autodiff.Function:
+def _differentiable(request: Request, chosen: Implementation, arrays: Any) -> Sequence[Array]:
     op = request.op
     candidates = [op.passes(name) for name in op.implementations if name not in request.excluded]
     written = any(passes and passes.backward for passes in candidates)
@@ -94,7 +94,17 @@ def _differentiable(request: Request, chosen: Implementation) -> autodiff.Functi
         backward if written else None,
         with_current_settings(functools.partial(_differentiable_forward, request)),
         op.checkpoint_names,
-    )
+        _batch_axes(request, arrays),
+    )(*arrays)
+
+
+def _batch_axes(request: Request, arrays: Sequence[Array]) -> list[int | None] | None:
+    """Returns each operand's and output's axis with the label "batch", if `vmap` may extend it."""
+    by_name, results = call_with_known(request.op.layout, request.named(arrays))
+    every = [*(by_name[key] for key in request.operands), *results]
+    axes = [labels.index("batch") if "batch" in labels else None for labels in every]
+    sizes = {x.shape[axis] for x, axis in zip(arrays, axes, strict=False) if axis is not None}
+    return axes if len(sizes) == 1 and None not in axes[len(arrays) :] else None
 
 
 def _call_forward(request: Request, *arrays: Array) -> Sequence[Array]:

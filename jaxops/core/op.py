@@ -41,7 +41,8 @@ class Op:
 
     Attributes:
         reference: the obvious formula.
-        layout: labels the axes, given whichever operands and options it names.
+        layout: labels the axes, given whichever operands and options it names. `vmap` merges its
+            axis into one that is labelled "batch", so that a shared weight gets one gradient.
         implementations: the others, by back end. A kernel is given as a function that imports it,
             which is called only where its back end is available.
         hints: the operands and options that only serve speed. An implementation may lack them.

@@ -90,7 +90,7 @@ def _best_size(x: Buffer, count: int, bits: int, largest: Value, other: Value) -
             error = exact - (exact + _ROUNDER - _ROUNDER)
             total.value = fma(error, error, total.value)
     share = sizes * _inverse(largest)
-    errors = sum((total.value for total in squares[1:]), squares[0].value) * (share * share)
+    errors = functools.reduce(Value.__add__, (total.value for total in squares)) * (share * share)
     fits = (largest * inverse <= limit + 0.5) & (other * inverse <= limit - 0.5)
     errors = where(fits, errors, math.inf)
     best, least = sizes[0], errors[0]

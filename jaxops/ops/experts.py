@@ -36,7 +36,7 @@ from jaxops.core.op import Layout, Op
 from jaxops.core.preference import preferred_implementation, use_implementation
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.numerics.packing import edges_passed
-from jaxops.ops.linear import _result_dtype
+from jaxops.ops.linear import result_dtype
 from jaxops.ops.quantize import Quantized
 from jaxops.ops.quantized_weight import QuantizedWeight, read_quantized
 from jaxops.ops.reductions.arguments import inexact_dtype
@@ -271,7 +271,7 @@ def _layer(
         narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # For the range.
         options["packing"] = weight.bits, weight.inputs
     else:
-        dtype, narrow = _result_dtype(x, weight, bias), _result_dtype(x, weight)
+        dtype, narrow = result_dtype(x, weight, bias), result_dtype(x, weight)
     sums = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     wide_enough = jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize > 1
     options |= {"operand_dtype": narrow if wide_enough else sums, "dtype": sums}

@@ -72,8 +72,8 @@ def linear(
         implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
-        `[..., O]`, of the type that `jax.numpy` gives. A float8 weight or bias has no say in it,
-        and integers give at least int32. With a quantized weight it has the type of `x`.
+        `[..., O]`, of the dtype that `jax.numpy` gives. A float8 weight or bias does not affect it,
+        and integers give at least int32. With a quantized weight it has the dtype of `x`.
 
     Example:
         >>> weight = jnp.array([[1, 2], [3, 4], [5, 6]], jnp.bfloat16)
@@ -82,7 +82,7 @@ def linear(
     """
     inputs_first, scale = static_flag(inputs_first, "inputs_first"), None
     if isinstance(weight, Quantized):
-        weight, scale = weight.values, as_floating(weight.scale, "weight.scale")
+        scale, weight = as_floating(weight.scale, "weight.scale"), weight.values
     elif isinstance(weight, QuantizedWeight) and inputs_first:
         raise ValueError(
             "inputs_first must be False for a QuantizedWeight, which is always [O, I]; make it "
@@ -132,7 +132,7 @@ def _is_transposed(weight: Array) -> bool:
     return getattr(step, "primitive", None) is lax.transpose_p
 
 
-def _result_dtype(*arrays: Array | None) -> DType:
+def result_dtype(*arrays: Array | None) -> DType:
     """Promotes as `jax.numpy` does, and also the types of 8 bits or fewer that it refuses."""
     given = [a for a in arrays if a is not None]
     floats = [a for a in given if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize == 1]
@@ -166,11 +166,11 @@ def _linear(
         operands |= {"weight": weight.values, "scale": weight.scale, "offset": weight.offset}
         narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # For the range.
     elif scale is None:
-        dtype, narrow = _result_dtype(x, weight, bias), _result_dtype(x, weight)
+        dtype, narrow = result_dtype(x, weight, bias), result_dtype(x, weight)
     else:
         operands["weight"], scale = lax.stop_gradient((weight, scale))
         dtype = inexact_dtype(x.dtype)
-        narrow = _result_dtype(x.astype(dtype), weight)
+        narrow = result_dtype(x.astype(dtype), weight)
         bits = 8 if weight.dtype == jnp.int8 or is_float8(weight.dtype) else None
     sums = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     # float8 has a range of its own, which only a wider type is sure to hold.

@@ -215,7 +215,7 @@ def _dequantize(weight: QuantizedWeight, *, dtype: Any) -> Array:
 
 
 @compiled
-def _store(values: Array, *, dtype: Any) -> Array:
+def _store(values: Any, *, dtype: Any) -> Array:
     def function(values: Array) -> tuple[Array]:
         limits = jnp.iinfo(dtype)
         values = saturate(values, np.int32).clip(limits.min, limits.max).astype(_byte(dtype))

@@ -161,7 +161,8 @@ class _State:
         self.tops[row] = top = across(maximum, functools.reduce(maximum, scores, splat(before)))
         shift = logits.finite_top(top)
         factor, *weights = (softmax_exp(x - shift) for x in (splat(before), *scores))
-        totals[Span(0, lanes())] = sum(weights, totals[Span(0, lanes())] * factor)
+        kept = totals[Span(0, lanes())] * factor
+        totals[Span(0, lanes())] = functools.reduce(Value.__add__, weights, kept)
         return weights, factor[0]
 
     def store(self, result: Buffer) -> None:

@@ -69,7 +69,7 @@ class Rounded:
             yield shifted[low].view("int32") & 0xFFFF | shifted[high].view("int32") << 16
         yield unit
         if self.has_offset:
-            yield sum((x - _ROUNDER for x in shifted[1:]), shifted[0] - _ROUNDER) * unit
+            yield functools.reduce(Value.__add__, (x - _ROUNDER for x in shifted)) * unit
 
     def tile_width(self, height: int) -> int:
         """Returns the outputs of a tile."""
@@ -91,7 +91,10 @@ class Rounded:
         number, whole = column.astype("uint64") // self.step, Span(0, lanes())
         for c, weight in enumerate(weights):
             words = self._fields(weight, start, length)
-            scale, offset = (x and weight.of_groups(x, start, length, _WIDTH) for x in weight[1:3])
+            scale, offset = (
+                None if x is None else weight.of_groups(x, start, length, _WIDTH)
+                for x in weight[1:3]
+            )
             for r, own in enumerate(sums):
                 x = self._stored.at(row + r, number)
                 product = _lane_sums(words, [x[i, whole] for i in range(_UNIT)]).astype("float32")

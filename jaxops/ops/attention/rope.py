@@ -126,7 +126,7 @@ def _rope(
     arrays, tree = jax.tree.flatten((x, positions, frequencies, factor))
 
     def rotate(*arrays: Array) -> tuple[Array]:
-        return (_rotated(*tree.unflatten(arrays), interleaved=interleaved),)
+        return (_rotated(*jax.tree.unflatten(tree, arrays), interleaved=interleaved),)
 
     # The result is split as `x` is, however the others are.
     labels = tuple(f"axis{i}" for i in range(x.ndim))

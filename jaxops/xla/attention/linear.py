@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.core.backends import Passes
+from jaxops.core.casts import nan_unless
 from jaxops.core.sharding import vary_like
 
 # With a decay for each row of the state, a chunk's own matmuls cost log2(chunk) times as much.
@@ -62,6 +63,36 @@ def unsupported_reason(call: Call) -> str | None:
 
 def forward(call: Call) -> tuple[Array, Array]:
     """Returns what the reference does."""
+    return _in_chunks(call) if call.resets is None else _packed(call, call.resets)
+
+
+def _packed(call: Call, resets: Array) -> tuple[Array, Array]:
+    """A matmul would carry a NaN to other segments. So it runs on zeros, and is marked after."""
+    times, heads = jnp.arange(call.query.shape[-3], dtype=jnp.int32)[:, None], call.value.shape[-2]
+    valid = times < (len(times) if call.lengths is None else call.lengths[..., None, None])
+    clean: dict[str, Any] = {}
+    broken: dict[str, Array] = {}
+    for name in ("query", "key", "value", "log_decay", "beta", "state"):
+        if (x := getattr(call, name)) is not None:
+            sound = x < jnp.inf if name == "log_decay" else jnp.isfinite(x)
+            clean[name] = jnp.where(sound, x, 0)
+            flags = ~sound.all({"beta": (), "state": (-2, -1)}.get(name, -1))
+            broken[name] = jnp.repeat(flags, heads // flags.shape[-1], -1)
+    output, state = _in_chunks(call._replace(**clean))
+
+    def latest(flags: Array, before: Any) -> Array:
+        steps = jnp.where(flags & valid, times, before)
+        return lax.cummax(steps, steps.ndim - 2)
+
+    at_start = jnp.where(broken.pop("state")[..., None, :], -1, -2) if "state" in broken else -2
+    own = broken.pop("query")
+    spoiled = latest(functools.reduce(jnp.logical_or, broken.values()), at_start)
+    spoiled = spoiled >= latest(resets[..., None], -1)
+    output = nan_unless(~((spoiled | own) & valid)[..., None], output)
+    return output, nan_unless(~spoiled[..., -1, :, None, None], state)
+
+
+def _in_chunks(call: Call) -> tuple[Array, Array]:
     *batch, steps, key_heads, size = call.query.shape
     heads, value_size = call.value.shape[-2:]
     by_row = call.log_decay is not None and call.log_decay.shape[-1] != 1

@@ -147,6 +147,20 @@ def test_a_nan_shows_in_its_own_head(rng):
         assert np.isfinite(output[0, :, 1]).all()
 
 
+@every_backend
+def test_a_nan_stays_in_its_segment(rng):
+    segments, clean = np.repeat([0, 1, 2], [3, 4, 2]), draw(rng, (1, 9, 1, 2, 3, 3))
+    function = quick_jit(functools.partial(jaxops.linear_attention, segment_ids=segments))
+    expected = function(**clean)
+    for name in clean:
+        arrays, spoiled = jax.tree.map(np.copy, clean), 0 if name == "initial_state" else 1
+        arrays[name][0, 4 * spoiled] = np.nan
+        output, state = function(**arrays)
+        assert np.isnan(output[0, 4 * spoiled, 0]).all(), name
+        others = segments != spoiled
+        assert_close((output[0, others], state), (expected.output[0, others], expected.state))
+
+
 @pytest.mark.parametrize(
     ("implementation", "decay"), [("llvm", "row"), ("xla", "row"), ("xla", "head")]
 )
