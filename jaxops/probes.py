@@ -185,6 +185,8 @@ def _linear() -> Iterator[Probe]:
     yield Probe("linear", jaxops.linear, [(7, 300), (101, 300)], "bfloat16", gradients=False)
     yield Probe("linear, inputs first", flax, [(1, 300), (300, 101)], "float32", gradients=False)
     yield Probe("linear, int4", quantized, [(5, 160), (101, 160)], "bfloat16")
+    loss = functools.partial(jaxops.linear_cross_entropy, labels=np.arange(70) * 977 % 500)
+    yield Probe("linear_cross_entropy", loss, [(70, 50), (500, 50)], "float32")
 
 
 def _linear_attention() -> Iterator[Probe]:

@@ -5,7 +5,7 @@ as it reads. A kernel, or code with a barrier, a branch or a loop, makes it stor
 pairwise difference that is gigabytes. Only the program around the op shows which case holds.
 
 Only reductions ask, since their result is small. JAX lowers a helper's `jit`, `scan` or
-`checkpoint` apart from its caller, so its arguments may be anything, and count as expanded.
+`checkpoint` apart from its caller, so its arguments may be anything, and count as fused.
 """
 
 import enum
@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 # How many times larger than its sources a value must be to count as expanded.
 _EXPANSION = 4
@@ -33,13 +34,13 @@ class Origin(enum.Enum):
     """Where an operand comes from."""
 
     STORED = enum.auto()  # It is in memory, or can take the place of a temporary as large.
-    DERIVED = enum.auto()  # It is computed, element by element, from arguments about as large.
-    EXPANDED = enum.auto()  # It is computed from arrays that are all much smaller, or it may be.
+    PRODUCT = enum.auto()  # It is a matmul of much smaller arrays, which a sum or maximum fuses.
+    FUSED = enum.auto()  # It is computed element by element as it is read, or it may be.
 
 
 def origin_of(value: Any, functions: Any) -> Origin:
     """Follows an MLIR value back to its sources. `functions` is the module's symbol table."""
-    size, computed, large_source = _size(value), False, False
+    size, computed, has_product = _size(value), False, False
     # Each value comes with the calls that were entered on the way to it.
     pending: list[tuple[Any, tuple[Any, ...]]] = [(value, ())]
     seen = set()
@@ -51,10 +52,8 @@ def origin_of(value: Any, functions: Any) -> Origin:
         if isinstance(value.owner, ir.Block):
             if calls:
                 pending.append((calls[-1].operands[ir.BlockArgument(value).arg_number], calls[:-1]))
-            elif _is_helper(value.owner.owner.operation):
-                computed = True
             else:
-                large_source = True
+                computed |= _is_helper(value.owner.owner.operation)
             continue
         op = value.owner.operation
         kind = op.name.rpartition(".")[2]
@@ -65,14 +64,19 @@ def origin_of(value: Any, functions: Any) -> Origin:
             body = functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].regions[0]
             results = body.blocks[0].operations[len(body.blocks[0].operations) - 1].operands
             pending.append((results[ir.OpResult(value).result_number], (*calls, op)))
-        elif kind == "constant":
-            large_source = True
-        else:
+        elif kind != "constant":
+            has_product |= kind == "dot_general" and _contracted_size(op) > 1
             computed |= kind not in _VIEWS
             pending += [(x, calls) for x in op.operands]
     if not computed:
         return Origin.STORED
-    return Origin.DERIVED if large_source else Origin.EXPANDED
+    return Origin.PRODUCT if has_product else Origin.FUSED
+
+
+def _contracted_size(op: Any) -> int:
+    """XLA turns a matmul that contracts one element into elementwise code."""
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    return math.prod(op.operands[0].type.shape[a] for a in numbers.lhs_contracting_dimensions)
 
 
 def _is_helper(op: Any) -> bool:

@@ -1,7 +1,8 @@
 """The statistics of a row of logits from which every cross-entropy follows."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,6 +24,42 @@ class Statistics(NamedTuple):
     log_total: Array
     picked: Array
     shortfall: Array
+
+
+class Upstream(NamedTuple):
+    """For each row, `[..., 1]`: the logits' gradient is `share * exp(z - peak) + each + picked`."""
+
+    peak: Array
+    share: Array
+    each: Array | None
+    picked: Array  # at the label alone
+
+
+class Tokens:
+    """Moves the tokens that count to the front, in order, and pads them to a `multiple`."""
+
+    def __init__(self, labels: Array, multiple: int) -> None:
+        counts, length = labels.ravel() >= 0, -(-labels.size // multiple) * multiple
+        (self.order,) = jnp.nonzero(counts, size=length, fill_value=counts.size)
+        self.count, self.shape = counts.sum(dtype=jnp.int32), labels.shape
+
+    def packed(self, x: Array, fill: float = 0) -> Array:
+        rows = x.reshape(math.prod(self.shape), *x.shape[len(self.shape) :])
+        return rows.at[self.order].get(mode="fill", fill_value=fill)
+
+    def unpacked(self, x: Array) -> Array:
+        rows = jnp.zeros((math.prod(self.shape), *x.shape[1:]), x.dtype)
+        return rows.at[self.order].set(x, mode="drop").reshape(*self.shape, *x.shape[1:])
+
+
+def upstream(
+    outputs: Sequence[Array], cotangents: Sequence[Any], size: int, smoothed: bool
+) -> Upstream:
+    """Reads the cotangents of the statistics of rows of `size` logits."""
+    peak, log_total = (x[..., None] for x in outputs[:2])
+    d = Statistics(*(jnp.zeros_like(peak) if c is None else c[..., None] for c in cotangents))
+    each = -d.shortfall / size if smoothed else None
+    return Upstream(peak, d.log_total * jnp.exp(-log_total), each, d.picked)
 
 
 def capped(z: Array, cap: float | None) -> Array:

@@ -58,11 +58,28 @@ def _pallas() -> Passes[Any]:
     )
 
 
-_OF_LOGITS = Op(reference.of_logits, _layout, {"pallas": _pallas, "xla": xla_logits.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm.losses import logits
+
+    return logits.PASSES
+
+
+def _llvm_products() -> Passes[Any]:
+    from jaxops.llvm.losses import products
+
+    return products.PASSES
+
+
+_OF_LOGITS = Op(
+    reference.of_logits,
+    _layout,
+    {"pallas": _pallas, "llvm": _llvm, "xla": xla_logits.PASSES},
+    hints=frozenset({"insisted"}),
+)
 _OF_PRODUCTS = Op(
     reference.of_products,
     _layout,
-    {"xla": xla_products.PASSES},
+    {"llvm": _llvm_products, "xla": xla_products.PASSES},
     hints=frozenset({"classes", "size"}),
     loops_over_batch=True,
     join=join_shards,
@@ -145,7 +162,7 @@ def linear_cross_entropy(
         label_smoothing: likewise.
         z_loss: likewise.
         logits_soft_cap: likewise.
-        implementation: "xla", or "reference", which holds all logits.
+        implementation: the back end to use. "reference" holds all logits.
 
     Example:
         >>> round(jaxops.linear_cross_entropy(jnp.ones(3), jnp.ones((4, 3)), 2).item(), 4)
@@ -215,9 +232,8 @@ def _cross_entropy(
     implementation: Implementation | None,
 ) -> Array:
     operands, size = {"logits": logits}, logits.shape[-1]
-    return _loss(
-        _OF_LOGITS, "cross_entropy", operands, size, targets, implementation, soft_cap=soft_cap
-    )
+    options = {"soft_cap": soft_cap, "insisted": implementation == "llvm"}
+    return _loss(_OF_LOGITS, "cross_entropy", operands, size, targets, implementation, **options)
 
 
 @compiled

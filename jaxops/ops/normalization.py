@@ -59,7 +59,13 @@ def _pallas() -> Passes[Any]:
     )
 
 
-_OP = Op(reference.normalize, _layout, {"pallas": _pallas, "xla": xla.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import normalization
+
+    return normalization.PASSES
+
+
+_OP = Op(reference.normalize, _layout, {"pallas": _pallas, "llvm": _llvm, "xla": xla.PASSES})
 
 
 @overload

@@ -35,7 +35,18 @@ def _pallas() -> Passes[Any]:
     )
 
 
-_OP = Op(reference.softmax, _layout, {"pallas": _pallas, "xla": xla.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import softmax
+
+    return softmax.PASSES
+
+
+_OP = Op(
+    reference.softmax,
+    _layout,
+    {"pallas": _pallas, "llvm": _llvm, "xla": xla.PASSES},
+    hints=frozenset({"insisted"}),
+)
 
 
 @accepts_foreign
@@ -128,7 +139,8 @@ def _run(
 ) -> Array:
     where = at_rank(where, x.ndim)
     x, peak = lowered_to_float(x, where, axes)
-    (y,) = dispatch.run(_OP, kind, {"x": x, "where": where}, implementation, kind=kind, axes=axes)
+    options = {"kind": kind, "axes": axes, "insisted": implementation == "llvm"}
+    (y,) = dispatch.run(_OP, kind, {"x": x, "where": where}, implementation, **options)
     if kind == "logsumexp" and peak is not None:
         y += peak.squeeze(axes)
     return jnp.expand_dims(y, axes) if keepdims else y

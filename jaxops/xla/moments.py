@@ -1,72 +1,55 @@
-"""The mean and variance of each slice in two passes, with no intermediate of the input's size."""
+"""The mean and variance of each slice, in units that keep the squares in range."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.core.arguments import accumulation_dtype
-from jaxops.numerics.moments import average, masked, pivot, safe_divisor
-from jaxops.xla.passes import separate_copies
+from jaxops.numerics.moments import average, pivot, safe_divisor, squares_are_in_range
+from jaxops.xla.passes import redo_unless
+
+# Rounding a mean of more standard deviations than this shows in the deviations from it.
+_LARGEST_MEAN = 4
 
 
 class Moments(NamedTuple):
-    """One entry for each slice. All but `unit` describe `x * unit`.
+    """One entry for each slice. All but `unit` describe `x * unit`, and are 0 over nothing.
 
     Attributes:
-        unit: a power of two that keeps the squares in range.
-        mean: two terms, or none without centering. Added up, they would lose the last digits of
-            a mean that is far from zero.
+        unit: a power of two.
+        origin, offset: the mean, or 0 without centering. Added up, they would lose the last digits
+            of a mean that is far from zero.
         variance: the mean square of the deviations.
     """
 
     unit: Array
-    mean: tuple[Array, ...]
+    origin: Array
+    offset: Array
     variance: Array
 
 
-def moments(
-    x: Array,
-    where: Array | None,
-    unit: Array | None,
-    axes: tuple[int, ...],
-    centered: bool,
-    stored: bool,
-) -> Moments:
-    """Returns the moments of `x * unit`, keeping the axes. None stands for 1.
-
-    An `x` that is `stored` is read afresh in each pass. Over nothing, the moments are 0.
-    """
-    mean: tuple[Array, ...] = ()
-    if centered:
-        # Any element serves, and the first costs no pass. But XLA stores what it takes a slice of.
-        first = tuple(slice(1 if a in axes else None) for a in range(x.ndim))
-        has_first = stored and where is None and x.size
-        wide = x.astype(accumulation_dtype(x.dtype))
-        mean = (deviations(x[first] if has_first else pivot(wide, where, axes), None, unit, ()),)
-        mean += (average(deviations(x, where, unit, mean), where, axes),)
-        x, unit, mean = next(separate_copies((x, unit, mean), stored))
-    variance = average(jnp.square(deviations(x, where, unit, mean)), where, axes)
-    return Moments(jnp.ones_like(variance) if unit is None else unit, mean, variance)
-
-
 def careful_moments(
-    x: Array,
-    where: Array | None,
-    axes: tuple[int, ...],
-    centered: bool,
-    stored: bool,
-    floor: float = 0.0,
+    x: Array, where: Array | None, axes: tuple[int, ...], centered: bool, floor: float = 0.0
 ) -> Moments:
-    """Returns the moments in units chosen for each slice. Sizes below `floor` do not matter."""
+    """Returns the moments, keeping the axes. Deviations below `floor` do not matter."""
     unit = 1 / safe_divisor(x, where, axes, centered=centered, floor=floor)
-    return moments(x, where, unit, axes, centered, stored)
+    z, origin, offset = x * unit, jnp.zeros_like(unit), jnp.zeros_like(unit)
+    if centered:
+        origin = pivot(x, where, axes) * unit
+        offset = average(z - origin, where, axes)
+        z = z - origin - offset
+    return Moments(unit, origin, offset, average(jnp.square(z), where, axes))
 
 
-def deviations(x: Array, where: Array | None, unit: Array | None, mean: tuple[Array, ...]) -> Array:
-    """Returns `x * unit` less the terms of the mean, in at least float32; 0 outside `where`."""
-    z = x.astype(accumulation_dtype(x.dtype))
-    z = z if unit is None else z * unit
-    for term in mean:
-        z -= term
-    return masked(z, where)
+def moments(
+    x: Array, where: Array | None, axes: tuple[int, ...], centered: bool, floor: float = 0.0
+) -> Moments:
+    """Takes the plain formula, and `careful_moments` only if that was inexact. XLA stores `x`."""
+    mean = average(x, where, axes)
+    variance = average(jnp.square(x - mean if centered else x), where, axes)
+    zeros, spread = jnp.zeros_like(variance), variance + jnp.square(jnp.asarray(floor, x.dtype))
+    plain = Moments(zeros + 1, mean if centered else zeros, zeros, variance)
+    exact = squares_are_in_range(spread) & (abs(plain.origin) <= _LARGEST_MEAN * jnp.sqrt(variance))
+    careful = functools.partial(careful_moments, x, where, axes, centered, floor)
+    return redo_unless(exact, plain, careful)

@@ -1,7 +1,7 @@
 """Controls how often XLA reads a large array."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,18 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 T = TypeVar("T")
-
-
-def separate_copies(tree: T, enabled: bool = True) -> Iterator[T]:
-    """Yields `tree` again and again, if `enabled` in a way that XLA cannot see is the same.
-
-    XLA writes out a large intermediate that two passes share, which on a CPU costs several times
-    more than computing it twice. Passes that start from separate copies share nothing, and the
-    copies of a stored array move no data.
-    """
-    while True:
-        tree = lax.optimization_barrier(tree) if enabled else tree
-        yield tree
 
 
 def floored(step: Any, x: Array, axes: tuple[int, ...], floor: Any, on_cpu: bool) -> Array:

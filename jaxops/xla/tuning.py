@@ -13,12 +13,8 @@ from jaxops.core import cpu
 # The float32 numbers in a 256-bit vector.
 LANES = 8
 PAGE_BYTES = 4096
-# An earlier XLA stores a broadcast that the parts of a fold use.
-XLA_FUSES_BROADCASTS = jax.__version_info__ >= (0, 11)
 # An earlier XLA converts all of a bfloat16 array to gather from it or scatter into it.
 XLA_INDEXES_BFLOAT16 = jax.__version_info__ >= (0, 11)
-# An earlier XLA stores an input that two reductions read.
-XLA_FUSES_PASSES = jax.__version_info__ >= (0, 12)
 
 
 @functools.cache
@@ -93,38 +89,19 @@ SMALLEST_HOST_WRITE = 2**15
 # So many of a row's largest logits settle the usual values of top_k, and a confident row's top_p.
 SHORTLIST = 65
 
-# Reductions.
+# Folds.
 
 # Below this many elements a call costs more than its reduction, and the formula compiles faster.
 SMALLEST_TUNED = 2**12
-# XLA fuses no arithmetic on fewer numbers than this into its reductions. A formula with two passes
-# over so few slices therefore stores its input, and a tuned form may too.
-FEWEST_FUSED_SLICES = 2**12
 # Each part of a fold is a stream of loads. Beyond 16 the prefetcher loses track of them, and parts
 # that lie a multiple of the page size apart evict each other from an 8-way cache sooner still.
 PARTS, ALIASED_PARTS = 16, 12
-# XLA stores an input rather than repeat its code in more parts than this. What so few leave of a
-# shorter axis than this is a large share of it.
-COMPUTED_PARTS, SHORTEST_COMPUTED = 15, 128
+# XLA stores an input rather than repeat its code in more parts than this.
+COMPUTED_PARTS = 15
 # Parts shorter than this end before the prefetcher has caught up with them.
 STREAM_BYTES = 2 * PAGE_BYTES
 # Interleaved parts make one stream, so only compile time limits their number.
 INTERLEAVED_PARTS = 32
-# XLA splits a fusion of more parts than this.
-MOST_PARTS = 64
-# What a fold leaves of a larger input is mapped afresh by the allocator on every call, and the page
-# faults cost more than the read. There the fewest leftovers win.
-HUGE_BYTES = 2**27
-# Along any axis but the last, such an input is folded in blocks that fit the last-level cache.
-BLOCK_BYTES = 2**24
-# One scalar loop ends this many candidates sooner than several folds, which each wake threads.
-FEW_CANDIDATES = 2**17
-# LLVM unrolls an innermost loop of fewer steps than this.
-UNROLLED_STEPS = 16
-# Up to these lengths, a last axis leaves too few parts, and XLA vectorizes any other by itself.
-SHORT_ROW, SHORT_COLUMN = 48, 24
-# From this size and length on, folding a log-sum-exp saves more than its extra passes cost.
-FOLDED_LOGSUMEXP_SIZE, FOLDED_LOGSUMEXP_AXIS = 2**19, 16
 
 # Order and scans.
 

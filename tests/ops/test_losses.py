@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.xla.losses import products
+from tests.backends import on
 from tests.ops.losses import (
     OPTIONS,
     by_definition,
@@ -18,8 +19,6 @@ from tests.ops.losses import (
     linear_by_definition,
 )
 from tests.support import TRANSFORMATIONS, assert_close, check_transformation, retarget, temporaries
-
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 
 
 def through_a_layer(logits, labels, **options):
@@ -33,9 +32,10 @@ def through_a_layer(logits, labels, **options):
 
 
 either = pytest.mark.parametrize("loss", [jaxops.cross_entropy, through_a_layer])
+each = on("llvm", "xla", "reference")
 
 
-@both
+@each
 @pytest.mark.parametrize("options", [{}, OPTIONS])
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 7, 1003), "float32"), ((50,), "bfloat16")])
 def test_cross_entropy(shape, dtype, options, implementation, rng):
@@ -43,8 +43,8 @@ def test_cross_entropy(shape, dtype, options, implementation, rng):
 
 
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}])
-def test_logits_that_are_many_enough_to_fold(options, rng):
-    check_cross_entropy(*draw(rng, (11, 50257), 50257, "float32"), "xla", **options)
+def test_logits_that_are_many_enough_for_parts(options, rng):
+    check_cross_entropy(*draw(rng, (3, 150257), 150257, "float32"), "llvm", **options)
 
 
 def check_linear(rng, rows, classes, dtype="float32", ignored=0.3, implementation=None, **options):
@@ -60,6 +60,7 @@ def check_linear(rng, rows, classes, dtype="float32", ignored=0.3, implementatio
     )
 
 
+@on("llvm", "xla")
 @pytest.mark.parametrize(
     ("rows", "classes", "case"),
     [
@@ -70,11 +71,14 @@ def check_linear(rng, rows, classes, dtype="float32", ignored=0.3, implementatio
         ((70,), 30, {"ignored": 1}),
         ((), 1, {"ignored": 0}),
         ((2, 0), 5, {}),
-        ((2, 9), 30, {"implementation": "reference", **OPTIONS}),
     ],
 )
 def test_linear_cross_entropy(rows, classes, case, rng):
     check_linear(rng, rows, classes, **case)
+
+
+def test_the_reference_of_linear_cross_entropy(rng):
+    check_linear(rng, (2, 9), 30, implementation="reference", **OPTIONS)
 
 
 def test_float64(x64, rng):
@@ -85,9 +89,10 @@ def test_float64(x64, rng):
 @pytest.mark.parametrize("target", [{"platform": "other"}, {"partitioned": True}])
 def test_the_other_targets(target, monkeypatch, rng):
     retarget(monkeypatch, **target)
-    check_linear(rng, (2, 301), 17000, "bfloat16", **OPTIONS)
+    check_linear(rng, (2, 301), 17000, "bfloat16", implementation="xla", **OPTIONS)
 
 
+@on("xla")
 def test_small_gradients_survive_float16_products(monkeypatch, rng):
     retarget(monkeypatch, platform="other")
     x, labels = draw(rng, (41, 8), 500, "float16")
@@ -99,7 +104,7 @@ def test_small_gradients_survive_float16_products(monkeypatch, rng):
     assert_close(jax.grad(total, 1)(x, weight), expected)
 
 
-@both
+@each
 @either
 @pytest.mark.parametrize(
     ("logits", "labels", "options", "expected"),
@@ -125,6 +130,7 @@ def test_hard_rows(logits, labels, options, expected, loss, implementation):
     np.testing.assert_allclose(actual, expected, rtol=3e-4)
 
 
+@on("llvm", "xla")
 @either
 def test_large_logits_and_classes_that_are_ruled_out_have_their_gradient(loss):
     logits = np.float32([[-np.inf] * 1030 + [1e8, 1e8]])
@@ -132,7 +138,7 @@ def test_large_logits_and_classes_that_are_ruled_out_have_their_gradient(loss):
     assert_close(jax.jit(jax.grad(total))(logits, 0.0), np.array([[0] * 1030 + [-0.5, 0.5]]))
 
 
-@both
+@each
 @either
 def test_a_soft_cap_leaves_a_class_ruled_out(loss, implementation):
     options = {"logits_soft_cap": 2.0, "implementation": implementation}

@@ -8,13 +8,12 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import static_flag
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled_inline
 from jaxops.ops.reductions.arguments import Axis, at_rank, axis_labels, read_slices
 from jaxops.reference.reductions import boolean as reference
-from jaxops.xla.reductions import boolean as xla
 
 
 def _layout(x: Array, axes: tuple[int, ...]) -> Layout:
@@ -22,7 +21,13 @@ def _layout(x: Array, axes: tuple[int, ...]) -> Layout:
     return {"x": labels, "where": labels}, [kept]
 
 
-_OP = Op(reference.reduce, _layout, {"xla": xla.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import reductions
+
+    return reductions.BOOLEAN_PASSES
+
+
+_OP = Op(reference.reduce, _layout, {"llvm": _llvm}, hints=frozenset({"insisted"}))
 
 
 @accepts_foreign
@@ -101,5 +106,6 @@ def _run(
     implementation: Implementation | None,
 ) -> Array:
     operands = {"x": lax.stop_gradient(x), "where": at_rank(where, x.ndim)}
-    (y,) = dispatch.run(_OP, kind, operands, implementation, kind=kind, axes=axes)
+    options = {"kind": kind, "axes": axes, "insisted": implementation == "llvm"}
+    (y,) = dispatch.run(_OP, kind, operands, implementation, **options)
     return jnp.expand_dims(y, axes) if keepdims else y

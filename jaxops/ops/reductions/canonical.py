@@ -2,10 +2,10 @@
 
 The operands are `x`, and perhaps a mask `where` of the same rank. The options are the `reduction`,
 the sorted `axes`, `propagate_nan`, the result's `dtype`, and perhaps an `index_dtype`. The outputs,
-(values,) or (values, indices), lack the reduced axes.
+(values,) or (values, indices), lack the reduced axes. The hint `insisted` says that the call names
+the CPU's kernel, which then runs even if that stores `x`.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,9 +43,18 @@ def _pallas() -> Passes[Any]:
     )
 
 
-_VALUES = Op(reference.reduce, _layout, {"pallas": _pallas, "xla": xla.PASSES})
-# Folding finds an index so much faster that it is worth gathering a reduced axis that is sharded.
-_WITH_INDEX = dataclasses.replace(_VALUES, loops_over_batch=True)
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import reductions
+
+    return reductions.PASSES
+
+
+_OP = Op(
+    reference.reduce,
+    _layout,
+    {"pallas": _pallas, "llvm": _llvm, "xla": xla.PASSES},
+    hints=frozenset({"insisted"}),
+)
 
 
 def reduce(
@@ -74,13 +83,14 @@ def reduce(
 
     def run(x: Array, where: Array | None = None) -> Sequence[Array]:
         return dispatch.run(
-            _VALUES if index_dtype is None else _WITH_INDEX,
+            _OP,
             name,
             {"x": x, "where": where},
             implementation,
             # A norm's derivative divides by it, and needs it before it is rounded.
             dtype=accumulation_dtype(dtype) if has_rule and not reduction.picks else dtype,
             index_dtype=None if index_dtype is None else position_dtype,
+            insisted=implementation == "llvm",
             **options,
         )
 

@@ -9,40 +9,21 @@ from jax import Array, lax
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
-from jaxops.core.origin import Origin
-from jaxops.numerics.entropy import Statistics, capped
-from jaxops.xla import softmax
+from jaxops.numerics.entropy import Statistics, Upstream, capped, upstream
 
 
 class Call(NamedTuple):
-    """The reference's operands and options, and their target."""
+    """The reference's operands and options."""
 
     logits: Array
     labels: Array
     smoothed: bool
-    on_cpu: bool
-    partitioned: bool
-    origin: Origin
     soft_cap: float | None = None
-
-
-class Upstream(NamedTuple):
-    """For each row, `[..., 1]`: the logits' gradient is `share * exp(z - peak) + each + picked`."""
-
-    peak: Array
-    share: Array
-    each: Array | None
-    picked: Array  # at the label alone
 
 
 def forward(call: Call) -> Statistics:
     """Returns the statistics."""
-    z, axes = _widened(call), (call.logits.ndim - 1,)
-    found = statistics(z, call.labels, call.smoothed)
-    stored = call.on_cpu and call.origin is Origin.STORED and not call.partitioned
-    if stored and call.soft_cap is None and softmax.folds_well(z, axes):
-        peak, log_total = softmax.folded_statistics(call.logits, None, axes)
-        found = statistics(z, call.labels, call.smoothed, peak)._replace(log_total=log_total)
+    found = statistics(_widened(call), call.labels, call.smoothed)
     return Statistics(*(jnp.where(call.labels >= 0, x, 0) for x in found))
 
 
@@ -58,11 +39,10 @@ def _widened(call: Call) -> Array:
     return capped(rounded(call.logits.astype(accumulation_dtype(dtype)), dtype), call.soft_cap)
 
 
-def statistics(z: Array, labels: Array, smoothed: bool, peak: Array | None = None) -> Statistics:
+def statistics(z: Array, labels: Array, smoothed: bool) -> Statistics:
     """A label may lie outside these logits, and all of them may be -inf."""
     size = z.shape[-1]
-    if peak is None:
-        peak = jnp.maximum(lax.stop_gradient(z).max(-1), jnp.finfo(z.dtype).min)
+    peak = jnp.maximum(lax.stop_gradient(z).max(-1), jnp.finfo(z.dtype).min)
     picked = jnp.take_along_axis(z, labels.clip(0, size - 1)[..., None], -1, mode="clip")[..., 0]
     return Statistics(
         peak,
@@ -70,16 +50,6 @@ def statistics(z: Array, labels: Array, smoothed: bool, peak: Array | None = Non
         jnp.where((labels >= 0) & (labels < size), picked, 0),
         (peak[..., None] - z).mean(-1) if smoothed else jnp.zeros_like(picked),
     )
-
-
-def upstream(
-    outputs: Sequence[Array], cotangents: Sequence[Any], size: int, smoothed: bool
-) -> Upstream:
-    """Reads the cotangents of the statistics of rows of `size` logits."""
-    peak, log_total = (x[..., None] for x in outputs[:2])
-    d = Statistics(*(jnp.zeros_like(peak) if c is None else c[..., None] for c in cotangents))
-    each = -d.shortfall / size if smoothed else None
-    return Upstream(peak, d.log_total * jnp.exp(-log_total), each, d.picked)
 
 
 def logit_gradient(z: Array, labels: Array, rows: Upstream, cap: float | None) -> Array:

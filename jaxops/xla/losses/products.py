@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
-from jaxops.numerics.entropy import Statistics, capped
+from jaxops.numerics.entropy import Statistics, Tokens, capped, upstream
 from jaxops.xla import tuning
-from jaxops.xla.losses.logits import logit_gradient, statistics, upstream
+from jaxops.xla.losses.logits import logit_gradient, statistics
 from jaxops.xla.passes import largest_in_batch
 
 Carry = TypeVar("Carry")
@@ -60,25 +60,15 @@ def slower_reason(call: Call) -> str | None:
     return "the logits are no larger than a packed copy of x" if few else None
 
 
-class _Tokens:
-    """The tokens that count, in order and padded to whole tiles."""
+class _Tokens(Tokens):
+    """The tokens that count, padded to whole tiles."""
 
     def __init__(self, call: Call) -> None:
-        counts = call.labels.ravel() >= 0
         tiles = tuning.LOSS_TILES if call.on_cpu else _ACCELERATOR_TILES
-        self.tiles = [n for n in tiles if n <= counts.size] or [counts.size]
-        length = -(-counts.size // self.tiles[-1]) * self.tiles[-1]
-        (self.order,) = jnp.nonzero(counts, size=length, fill_value=counts.size)
+        self.tiles = [n for n in tiles if n <= call.labels.size] or [call.labels.size]
+        super().__init__(call.labels, self.tiles[-1])
         # With a count for each example, `vmap` would copy the weight for each.
-        self.count, self.shape = largest_in_batch(counts.sum(dtype=jnp.int32)), call.labels.shape
-
-    def packed(self, x: Array, fill: float = 0) -> Array:
-        rows = x.reshape(math.prod(self.shape), *x.shape[len(self.shape) :])
-        return rows.at[self.order].get(mode="fill", fill_value=fill)
-
-    def unpacked(self, x: Array) -> Array:
-        rows = jnp.zeros((math.prod(self.shape), *x.shape[1:]), x.dtype)
-        return rows.at[self.order].set(x, mode="drop").reshape(*self.shape, *x.shape[1:])
+        self.count = largest_in_batch(self.count)
 
     def fold(self, step: Callable[[Array, int, Carry], Carry], carry: Carry) -> Carry:
         """Calls `step` with each tile's first token and length: long tiles, then shorter ones."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# (shape, axis). All but the first are large enough for the tuned lowering.
+# (shape, axis). All but the first are large enough for a kernel.
 LAYOUTS = {
     "small": ((3, 4, 5), (0, 2)),
     "rows_of_whole_vectors": ((9, 512), 1),
@@ -14,7 +14,7 @@ LAYOUTS = {
     "columns_a_page_apart": ((32, 512), 0),
     "middle": ((3, 101, 17), 1),
     "apart": ((19, 3, 1, 83), (3, 0)),
-    "several_folds": ((40, 50001), 0),
+    "wide_columns": ((40, 50001), 0),
     "all": ((67, 71), None),
 }
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import jaxops
 from tests.ops.reductions.oracle import LAYOUTS, winners
 
-IMPLEMENTATIONS = ["xla", "reference"]
+IMPLEMENTATIONS = ["llvm", "xla", "reference"]
 
 
 def awkward_inputs(rng, shape):
@@ -26,7 +26,7 @@ def awkward_inputs(rng, shape):
 
 @pytest.mark.parametrize(
     ("layout", "implementation"),
-    [*((layout, "xla") for layout in LAYOUTS), ("ragged_rows", "reference")],
+    [*((layout, "llvm") for layout in LAYOUTS), ("apart", "xla"), ("ragged_rows", "reference")],
 )
 def test_first_largest_or_first_nan_wins(rng, layout, implementation):
     shape, axis = LAYOUTS[layout]

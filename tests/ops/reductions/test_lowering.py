@@ -10,9 +10,7 @@ import pytest
 import jaxops
 from jaxops.core import opaque
 from jaxops.core.origin import Origin
-from jaxops.xla import tuning
 from jaxops.xla.reductions import folding
-from tests.ops.reductions.oracle import winners
 from tests.programs import HELPERS
 from tests.support import assert_close, temporaries
 
@@ -38,27 +36,13 @@ def test_a_reduction_never_copies_its_input(op, shape, axis):
     assert scratch_share(lambda x: getattr(jaxops, op)(x, axis=axis), shape) < 0.25
 
 
-def test_a_huge_argmax_leaves_little_for_its_later_folds():
+def test_a_huge_argmax_needs_little_memory():
     x = np.zeros((8200, 4096), np.float32)
     x[8199, 7] = x[4100, 9] = x[8000, 9] = 1
     for axis in (0, 1):
         assert scratch_share(functools.partial(jaxops.argmax, axis=axis), x.shape) < 0.05
     assert jaxops.argmax(x, axis=0)[6:10].tolist() == [0, 8199, 0, 4100]
     assert jaxops.argmax(x, axis=1)[8198:].tolist() == [0, 7]
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_blocks_of_a_huge_axis_agree_on_the_first_winner(rng, masked, monkeypatch):
-    monkeypatch.setattr(tuning, "HUGE_BYTES", 0)
-    monkeypatch.setattr(tuning, "BLOCK_BYTES", 2**14)
-    x = rng.integers(-90, 90, (2, 211, 3, 19)).astype(np.float32)
-    x[0, 200:, 1, 2], x[..., 5] = np.nan, -np.inf
-    options = {"where": rng.random((211, 1, 19)) < 0.3} if masked else {}
-    for axis in (1, (1, 3)):
-        values, indices = winners(x, axis, largest=True, **options)
-        result = jaxops.max_with_index(x, axis=axis, **options)
-        np.testing.assert_array_equal(result.values, values)
-        np.testing.assert_array_equal(result.indices, indices)
 
 
 def test_layer_norm_gradient_has_no_large_intermediate():
@@ -68,14 +52,11 @@ def test_layer_norm_gradient_has_no_large_intermediate():
     assert scratch_share(gradients, (8192, 1024), (8192, 1024), (1024,), (1024,)) < 0.25
 
 
-@pytest.mark.parametrize(
-    ("n", "finely"),
-    [*((n, False) for n in (2, 17, 32, 100, 511, 513, 1000, 4099, 32768)), (32769, True)],
-)
-def test_parts_hold_each_element_once_and_know_its_position(n, finely):
+@pytest.mark.parametrize("n", [2, 17, 32, 100, 511, 513, 1000, 4099, 32768])
+def test_parts_hold_each_element_once_and_know_its_position(n):
     @jax.jit
     def cut(x):
-        parts = folding.cut(x, 0, finely=finely)
+        parts = folding.cut(x, 0)
         fresh = [True if part.fresh is None else part.fresh for part in parts]
         return [(p.take(x), p.start + p.steps, f) for p, f in zip(parts, fresh, strict=True)]
 
@@ -160,9 +141,10 @@ def test_a_loss_on_logits_makes_no_copy_that_the_formula_does_not(kind):
         (lambda x, w: x + x @ w, Origin.STORED),
         (lambda x, w: jnp.stack([x, -x]), Origin.STORED),
         (lambda x, w: jax.jit(lambda x: jnp.tanh(x @ w))(x), Origin.STORED),
-        (lambda x, w: jax.nn.relu(x) * w[0], Origin.DERIVED),
-        (lambda x, w: x[:, None] - w, Origin.EXPANDED),
-        (lambda x, w: jax.jit(lambda x: x[:, :2] @ x[:, :2].T)(x), Origin.EXPANDED),
+        (lambda x, w: jax.nn.relu(x) * w[0], Origin.FUSED),
+        (lambda x, w: x[:, None] - w, Origin.FUSED),
+        (lambda x, w: jax.jit(lambda x: x[:, :2] @ x[:, :2].T)(x), Origin.PRODUCT),
+        (lambda x, w: x[:, :1] @ x[:, :1].T, Origin.FUSED),
     ],
 )
 def test_the_origin_of_an_input(before, origin, monkeypatch):

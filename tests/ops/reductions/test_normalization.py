@@ -5,19 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxops
-from jaxops.xla import normalization as xla_normalization
+from tests.backends import on
 from tests.support import assert_close
 
-
-@pytest.fixture(params=["xla", "xla in passes", "reference"])
-def implementation(request, monkeypatch):
-    """XLA takes a large input in passes. The threshold is lowered so that these ones do too."""
-    if request.param == "xla in passes":
-        monkeypatch.setattr(xla_normalization.Call, "in_passes", True)
-        jax.clear_caches()
-    yield request.param.split()[0]
-    if request.param == "xla in passes":
-        jax.clear_caches()
+each = on("llvm", "xla", "reference")
 
 
 def layer_norm(x, scale=1, bias=0, axis=-1, epsilon=1e-5):
@@ -43,15 +34,15 @@ def rms_norm(x, scale=1, axis=-1, epsilon=1e-6):
     ],
 )
 @pytest.mark.usefixtures("x64")
-def test_values_types_and_gradients(rng, shape, axis, dtype, implementation):
+@each
+def test_values_types_and_gradients(rng, shape, axis, dtype):
     spread_out = [n if a in axis else 1 for a, n in enumerate(shape)]
     x = (3 + rng.standard_normal(shape)).astype(dtype)
     scale, bias = rng.standard_normal((2, *(shape[a] for a in axis))).astype(dtype)
 
     def ours(x, scale, bias):
-        options = {"axis": axis, "implementation": implementation}
-        normalized = jaxops.layer_norm(x, scale, bias, return_stats=True, **options)
-        return *normalized, jaxops.rms_norm(x, scale, **options)
+        normalized = jaxops.layer_norm(x, scale, bias, axis=axis, return_stats=True)
+        return *normalized, jaxops.rms_norm(x, scale, axis=axis)
 
     def oracle(x, scale, bias):
         scale, bias = scale.reshape(spread_out), bias.reshape(spread_out)
@@ -68,6 +59,7 @@ def test_values_types_and_gradients(rng, shape, axis, dtype, implementation):
 
 
 @pytest.mark.parametrize("epsilon", [1e-5, 0.0])
+@each
 def test_whole_range_of_sizes_and_offsets(rng, epsilon, implementation):
     noise = rng.choice([-1.5, -1.0, 1.25, 1.75], 40)
     sizes = 2.0 ** np.array([-124, -100, -64, -20, 0, 63, 64, 100, 127])
@@ -91,6 +83,7 @@ def test_whole_range_of_sizes_and_offsets(rng, epsilon, implementation):
         assert_close(list(np.asarray(actual)), list(np.asarray(expected)))
 
 
+@each
 def test_constant_slices_give_the_bias(implementation):
     x = jnp.outer(jnp.array([0, 0.1, 1e30, -3e38]), jnp.ones(7))
     y, pull = jax.vjp(lambda x: jaxops.layer_norm(x, None, 2.0, implementation=implementation), x)
@@ -99,6 +92,7 @@ def test_constant_slices_give_the_bias(implementation):
     assert_close(pull(jnp.tile(dy, (4, 1)))[0], np.tile(dy - 3, (4, 1)) / 1e-5**0.5)
 
 
+@each
 def test_half_precision_with_a_large_value(implementation):
     x = np.array([1760, 1, -2, 3], np.float16)
     wide = x.astype(float)
@@ -147,6 +141,7 @@ def test_bad_arguments_are_named():
     [((2,), (4, 37), (3, 1, 37)), ((0, 2), (3, 4, 1), (4, 37)), ((1, 2), (3, 1, 1), (3, 4, 1))],
     ids=["per head", "per channel", "per example"],
 )
+@each
 def test_masks_and_parameters_that_broadcast_to_x(rng, axis, parameter, mask, implementation):
     x = 100 + rng.standard_normal((3, 4, 37), np.float32)
     scale, bias = rng.standard_normal((2, *parameter), np.float32)
@@ -192,6 +187,7 @@ def test_a_parameter_that_fits_the_normalized_axes_lies_along_them(rng):
 
 
 @pytest.mark.parametrize("op", [jaxops.layer_norm, jaxops.rms_norm])
+@each
 def test_an_undefined_slice_that_nothing_uses_has_no_gradient(op, implementation):
     def normalized(x, scale):
         return op(x, scale, epsilon=0, implementation=implementation)
@@ -204,6 +200,7 @@ def test_an_undefined_slice_that_nothing_uses_has_no_gradient(op, implementation
 
 
 @pytest.mark.parametrize("epsilon", [1e-60, 1e39, 1e300])
+@each
 def test_an_epsilon_beyond_the_range_of_float32(epsilon, implementation):
     x = np.float32([[1, 2, 4], [3, 3, 3]])
     actual = jaxops.layer_norm(x, epsilon=epsilon, implementation=implementation)

@@ -5,10 +5,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
+from tests.backends import on
 from tests.ops.reductions.oracle import LAYOUTS, rows
 from tests.support import assert_close, assert_each_close
 
-# The second length is enough for the tuned lowering.
+# The second length is enough for a kernel.
 both_lowerings = pytest.mark.parametrize("n", [6, 4100])
 
 
@@ -91,6 +92,7 @@ def test_empty_slices():
     assert_array_equal(np.ravel(actual), [0, 1, np.nan, np.nan, np.nan, 0])
 
 
+@on(None, "xla")
 @both_lowerings
 def test_nan_and_infinity_are_not_swallowed(n):
     x = np.ones((2, n), np.float32)
@@ -107,6 +109,7 @@ def test_correction():
     assert_allclose(jaxops.std(x, correction=1, where=x < 6), 0.5**0.5, 1e-6)
 
 
+@on(None, "xla")
 @both_lowerings
 def test_variance_survives_offsets_outliers_and_trends(rng, n):
     noise = rng.standard_normal(n)
@@ -115,6 +118,7 @@ def test_variance_survives_offsets_outliers_and_trends(rng, n):
     assert_allclose(jaxops.var(x, axis=1), x.astype(float).var(1), rtol=1e-5, atol=1e-30)
 
 
+@on(None, "xla")
 @both_lowerings
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @pytest.mark.usefixtures("x64")
