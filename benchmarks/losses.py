@@ -22,9 +22,9 @@ def _inputs(rng: np.random.Generator, ignored: float = 0) -> list[Any]:
     return [x, weight / np.float32(_WIDTH**0.5), labels.astype(np.int32)]
 
 
-def _logits(rng: np.random.Generator) -> list[Any]:
-    logits = rng.standard_normal((_TOKENS, _CLASSES), np.float32)
-    return [logits, rng.integers(_CLASSES, size=_TOKENS, dtype=np.int32)]
+def _logits(tokens: int, classes: int, rng: np.random.Generator) -> list[Any]:
+    logits = rng.standard_normal((tokens, classes), np.float32)
+    return [logits, rng.integers(classes, size=tokens, dtype=np.int32)]
 
 
 def _on_whole_logits(x: Array, weight: Array, labels: Array) -> Array:
@@ -44,13 +44,15 @@ def cases() -> Iterator[Case]:
     )
     yield Case(f"linear_cross_entropy, {name}", _inputs, losses[0], {"optax": losses[1]}, 1.1)
     ours, theirs = (_with_gradients(loss, 0, 1) for loss in losses)
-    yield Case("the same with its gradients", _inputs, ours, {"optax": theirs}, 0.8)
+    yield Case("the same with its gradients", _inputs, ours, {"optax": theirs}, 1)
     sparse = functools.partial(_inputs, ignored=0.8)
     yield Case("the same, with 80% of the tokens ignored", sparse, ours, {"optax": theirs})
     plain = (jaxops.cross_entropy, optax.softmax_cross_entropy_with_integer_labels)
-    yield Case(f"cross_entropy, [{_TOKENS}, {_CLASSES}]", _logits, plain[0], {"optax": plain[1]})
     ours, theirs = (_with_gradients(loss, 0) for loss in plain)
-    yield Case("the same with its gradient", _logits, ours, {"optax": theirs})
+    for shape in ((_TOKENS, _CLASSES), (16384, 40)):
+        name, logits = f"cross_entropy, {list(shape)}", functools.partial(_logits, *shape)
+        yield Case(name, logits, plain[0], {"optax": plain[1]}, 1)
+        yield Case(f"{name} with its gradient", logits, ours, {"optax": theirs}, 1)
 
 
 def notes() -> Iterator[str]:

@@ -43,7 +43,7 @@ def _reduction(op: str, shape: tuple[int, ...], axis: int | None, floor: float |
         ours = functools.partial(jaxops.reduce_tensor, op=op, axis=axis)
     else:
         ours = functools.partial(getattr(jaxops, op), axis=axis)
-    in_numpy = op not in ("softmax", "logsumexp")
+    in_numpy = op not in ("softmax", "log_softmax", "logsumexp")
     return Case(
         name=f"{op} {list(shape)} {'all axes' if axis is None else f'axis {axis}'}",
         inputs=inputs,
@@ -62,6 +62,21 @@ def _reduction(op: str, shape: tuple[int, ...], axis: int | None, floor: float |
 def _plain_layer_norm(x: Any, scale: Any, bias: Any) -> Any:
     mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
     return (x - mean) / (variance + 1e-5) ** 0.5 * scale + bias
+
+
+def _plain_rms_norm(x: Any, scale: Any) -> Any:
+    return x / ((x * x).mean(-1, keepdims=True) + 1e-6) ** 0.5 * scale
+
+
+def _rms_norm(shape: tuple[int, int], floor: float | None) -> Case:
+    return Case(
+        name=f"rms_norm {list(shape)}",
+        inputs=lambda rng: [rng.standard_normal(s, np.float32) for s in (shape, shape[1:])],
+        ours=jaxops.rms_norm,
+        peers={"jax.numpy": _plain_rms_norm},
+        floor=floor,
+        yardsticks=_ONE_READ,
+    )
 
 
 def _layer_norm(shape: tuple[int, int], backward: bool, floor: float | None) -> Case:
@@ -86,20 +101,32 @@ def _layer_norm(shape: tuple[int, int], backward: bool, floor: float | None) -> 
     )
 
 
+def _against(case: Case, *rivals: str) -> Case:
+    return dataclasses.replace(case, against=rivals)
+
+
 def cases() -> Iterator[Case]:
-    """Yields the cases that have a floor, then every other op on each axis, then short rows."""
-    yield from (_reduction("max_with_index", _SQUARE, axis, 10) for axis in _AXES)
-    yield _reduction("argmax", (64, 50257), 1, 8)
+    """Yields the cases that have a floor, then short rows, then every other op on each axis."""
+    native = "ONNX Runtime", "PyTorch"
+    yield _against(_reduction("softmax", (64, 50257), 1, 1.05), "ONNX Runtime")
+    yield _against(_layer_norm((1024, 1024), backward=False, floor=1.1), *native)
+    yield _against(_layer_norm((16384, 64), backward=False, floor=1.5), *native)
+    yield _against(_layer_norm((8192, 1024), backward=True, floor=1.2), "PyTorch")
+    yield _against(_reduction("argmax", (64, 50257), 1, 1.3), "NumPy")
+    for axis in _AXES:
+        yield _against(_reduction("max_with_index", _SQUARE, axis, 0.8), "one read")
     yield _reduction("argmin", (7, 3001, 613), 1, 5)
     yield from (_reduction("sum", _SQUARE, axis, 0.9) for axis in _AXES)
     yield from (_reduction("vector_norm", _SQUARE, axis, 0.8) for axis in _AXES)
-    yield _layer_norm((8192, 1024), backward=True, floor=1.5)
-    yield from (_layer_norm((n, 1024), backward=False, floor=None) for n in (1024, 8192))
+    for shape in ((16384, 32), (16384, 50)):
+        yield from (_layer_norm(shape, backward, floor=1) for backward in (False, True))
+        yield _rms_norm(shape, 1)
+        for op in ("softmax", "log_softmax", "logsumexp", "argmax", "var", "vector_norm"):
+            yield _reduction(op, shape, 1, 1)
+    yield _layer_norm((8192, 1024), backward=False, floor=None)
+    yield _rms_norm((1024, 1024), None)
     for op in ("mean", "prod", "max", "amax", "norm1", "var", "std", "logsumexp"):
         yield from (_reduction(op, _SQUARE, axis, None) for axis in _AXES)
-    yield _reduction("softmax", (64, 50257), 1, None)
-    yield from (_reduction("var", (65536, n), 1, 0.8) for n in (32, 40))
-    yield from (_layer_norm((16384, n), backward=False, floor=0.8) for n in (48, 64))
 
 
 def notes() -> Iterator[str]:

@@ -24,6 +24,7 @@ def reduction(x: Any, *, op: str, axis: int | None) -> Callable[[], Any]:
         "amax": lambda: torch.linalg.vector_norm(data, float("inf"), dim=dim),
         "norm1": lambda: torch.linalg.vector_norm(data, 1, dim=dim),
         "logsumexp": lambda: data.logsumexp(dim),
+        "log_softmax": lambda: data.log_softmax(dim),
         "softmax": lambda: data.softmax(dim),
     }[op]
 

@@ -19,6 +19,7 @@ from examples.lm.models import Network, Weights
 
 _MODEL, _RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4
 _LENGTH, _MOST_ROUNDS, _LAYERS = 1024, 5, 24
+_FLOOR = 1.35
 _LIBRARIES: dict[str, ModuleType] = {"jaxops": jaxops, "stock JAX": stock}
 
 
@@ -83,7 +84,8 @@ def report(rounds: int) -> Iterator[str]:
     long = training.Batch(*[jax.ShapeDtypeStruct((4, 2048), jnp.int32)] * 4)
     yield f"| SmolLM2-135M | seconds, {_LENGTH} tokens | first loss | MiB, 4 x 2048 tokens |"
     yield "| --- | --: | --: | --: |"
-    for name, seconds in zip(turns, zip(*times, strict=True), strict=True):
+    medians = {name: statistics.median(t[i] for t in times) for i, name in enumerate(turns)}
+    for name, seconds in medians.items():
         memory = ""
         if name in runs:
             network, optimizer = (
@@ -92,6 +94,12 @@ def report(rounds: int) -> Iterator[str]:
             )
             program: Any = training.step.lower(network, optimizer, runs[name].state, long).compile()
             memory = f"{program.memory_analysis().temp_size_in_bytes / 2**20:.0f}"
-        yield f"| {name} | {statistics.median(seconds):.2f} | {losses[name]:.4f} | {memory} |"
+        yield f"| {name} | {seconds:.2f} | {losses[name]:.4f} | {memory} |"
+    ratio = medians["stock JAX"] / medians["jaxops"]
     yield ""
+    yield (
+        f"- A step: {ratio:.2f}x stock JAX; the floor is {_FLOOR}x"
+        + ", missed" * (ratio < _FLOOR)
+        + "."
+    )
     yield from compiling(model)
