@@ -93,7 +93,9 @@ def _plain_search(keys: Array, reduction: Reduction, axes: tuple[int, ...]) -> e
     first, stop = axes[0], axes[0] + len(axes)
     keys = lax.collapse(jnp.moveaxis(keys, axes, range(first, stop)), first, stop)
     at = keys.argmax(first) if reduction.operator == LARGEST else keys.argmin(first)
-    return extremes.extreme(keys, reduction, (first,)).squeeze(first), at
+    if extremes.XLA_KEEPS_NAN:
+        return extremes.extreme(keys, reduction, (first,)).squeeze(first), at
+    return extremes.search(reduction, keys, None, (first,), jnp.int32)[0], at  # As `_seeks_nan`.
 
 
 def _from_moments(call: Call) -> Array:
