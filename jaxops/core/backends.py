@@ -51,6 +51,8 @@ class Passes(Generic[C]):
         slower_reason: returns why it is passed over unless it is asked for, or None.
         differentiable_forward: the forward pass in plain JAX, if the reference is too costly for
             that. See `core.autodiff`.
+        gathers: whether a sharding rule could gather an axis that XLA would leave split. Unless
+            the call names it, such a kernel stays out of a program that the compiler shards.
     """
 
     call: Callable[..., C]
@@ -59,6 +61,7 @@ class Passes(Generic[C]):
     unsupported_reason: Callable[[C], str | None] = lambda _: None
     slower_reason: Callable[[C], str | None] = lambda _: None
     differentiable_forward: Callable[[C], Sequence[Array]] | None = None
+    gathers: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -156,6 +156,8 @@ def kernel_for(request: Request, target: Target) -> Backend | None:
         if name in request.excluded or _misplaced(request, backend, target):
             continue
         passes = request.op.passes(name)
+        if passes is not None and passes.gathers and name != request.asked:
+            continue
         if passes is None or passes.backward is not None or not request.wanted:
             replaceable = backend.replaceable and name != request.asked
             found = dataclasses.replace(backend, replaceable=replaceable)

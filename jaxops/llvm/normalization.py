@@ -169,4 +169,5 @@ PASSES = Passes(
     _backward,
     lambda call: plan.unsupported_reason(call.axes, **call.operands),
     lambda call: plan.slower_reason(call.x, call.axes, _SMALLEST),
+    gathers=True,
 )

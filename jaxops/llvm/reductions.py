@@ -201,7 +201,12 @@ def _boolean_slower_reason(call: BooleanCall) -> str | None:
     return plan.slower_reason(call.x, call.axes)
 
 
-PASSES = Passes(Call, _forward, None, _unsupported_reason, _slower_reason)
+PASSES = Passes(Call, _forward, None, _unsupported_reason, _slower_reason, gathers=True)
 BOOLEAN_PASSES = Passes(
-    BooleanCall, _boolean_forward, None, _boolean_unsupported_reason, _boolean_slower_reason
+    BooleanCall,
+    _boolean_forward,
+    None,
+    _boolean_unsupported_reason,
+    _boolean_slower_reason,
+    gathers=True,
 )

@@ -176,4 +176,5 @@ PASSES = Passes(
     _backward,
     _unsupported_reason,
     lambda call: plan.slower_reason(call.x, call.axes),
+    gathers=True,
 )

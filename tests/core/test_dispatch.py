@@ -266,7 +266,7 @@ def test_an_implementation_refuses_an_option_that_it_does_not_know():
 @pytest.mark.parametrize(
     ("op", "shape", "expected"),
     [
-        (jaxops.argmax, "64, 512", "xla"),
+        (jaxops.argmax, "64, 512", "llvm"),
         (jaxops.argmax, "4, 4", "reference"),
         (jaxops.argmax, "b, 512", "reference"),
         (jaxops.sum, "64, 512", "reference"),
@@ -279,8 +279,9 @@ def test_explain_names_what_runs(op, shape, expected):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
     for implementation in (None, "xla"):
         function = functools.partial(op, implementation=implementation)
-        assert chosen(function, x) == [expected]
-        assert ("jaxops_call" in str(jax.make_jaxpr(function)(x))) == (expected == "xla")
+        runs = "xla" if implementation and expected == "llvm" else expected
+        assert chosen(function, x) == [runs]
+        assert ("jaxops_call" in str(jax.make_jaxpr(function)(x))) == (runs != "reference")
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if takes_implementation(name)])

@@ -61,11 +61,11 @@ def test_a_sharding_that_covers_part_of_a_mesh_axis(op, devices, heads, rng):
 def test_other_devices_leave_the_tuned_path_on():
     x = jnp.ones((4096, 64))
     largest = functools.partial(jaxops.max, axis=0)
-    assert jaxops.explain(largest, x)[0].implementation == "xla"
-    assert "optimization_barrier" in jax.jit(largest).lower(x).as_text()
+    assert jaxops.explain(largest, x)[0].implementation == "llvm"
+    assert "jaxops_max" in jax.jit(largest).lower(x).as_text()
     (choice,) = jaxops.explain(largest, *on_mesh([x], [P("a")]))
     assert choice.implementation == "reference"
-    assert "would gather" in choice.passed_over["xla"]
+    assert "would gather" in choice.passed_over["llvm"]
 
 
 @pytest.mark.parametrize("name", ["max", "std", "vector_norm", "logsumexp", "softmax", "rms_norm"])

@@ -52,7 +52,12 @@ def _exp_in_range(x: Value) -> Value:
 def softmax_exp(x: Value) -> Value:
     """Returns e**x for x <= 0, faster: within 3e-7 + 1e-7 |x|, 1 at 0, and 0 below -88."""
     if x.length != 16 or not ir.current().cpu.has("avx512dq"):
-        return _exp_in_range(maximum(-87.5, x))
+        # Reducing in base 2 saves a step. Its error grows with |x|, as that of x itself does.
+        x = maximum(-87.5, x)
+        shifted = fma(x, 1 / math.log(2), _ROUNDER + 126)
+        fraction = fma(x, 1 / math.log(2), (_ROUNDER + 126) - shifted)
+        series = [2 * c * math.log(2) ** (5 - i) for i, c in enumerate((*_EXPM1_SHORT, 1))]
+        return _polynomial(fraction, series) * (shifted.view("int32") << 23).view("float32")
     power = x * (1 / math.log(2))
     # One instruction takes the fraction above the floor, and one multiplies by 2**floor.
     fraction = _avx512("reduce", power, ("i32", "9"))

@@ -120,4 +120,5 @@ PASSES = Passes(
     _backward,
     _unsupported_reason,
     lambda call: plan.slower_reason(call.logits, call.axes),
+    gathers=True,
 )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxops.core import cpu as host
 from jaxops.core.cpu import Cpu
 from jaxops.core.origin import Origin
-from jaxops.core.partitioning import may_be_auto_sharded
+from jaxops.core.partitioning import on_auto_mesh
 from jaxops.llvm.codegen import formats
 
 Shape: TypeAlias = tuple[int, ...]
@@ -184,6 +184,6 @@ def slower_reason(x: Any, axes: Shape, smallest: int = _SMALLEST) -> str | None:
     """Returns why the formula is the better choice. A kernel wins from `smallest` elements on."""
     if x.size < smallest:
         return "the formula is as fast at this size"
-    if may_be_auto_sharded([x]):
+    if on_auto_mesh([x]):
         return "the compiler may shard a reduced axis, which a kernel would gather"
     return None
