@@ -19,6 +19,8 @@ from jaxops.core.tracing import compiled, compiled_inline
 from jaxops.numerics.entropy import Statistics, join_shards
 from jaxops.ops.attention.validation import read_soft_cap
 from jaxops.ops.linear import read_layer
+from jaxops.ops.quantize import Quantized
+from jaxops.ops.quantized_weight import QuantizedWeight
 from jaxops.reference import losses as reference
 from jaxops.xla.losses import logits as xla_logits
 from jaxops.xla.losses import products as xla_products
@@ -40,7 +42,7 @@ def _layout(labels: Array) -> Layout:
     operands = {
         **dict.fromkeys(("logits", "x"), (*rows, None)),
         **dict.fromkeys(("bias", "classes"), ("class",)),
-        "weight": ("class", None),
+        **dict.fromkeys(("weight", "scale", "offset"), ("class", None)),
         "labels": rows,
     }
     return operands, [rows] * len(Statistics._fields)
@@ -136,7 +138,7 @@ def cross_entropy(
 @accepts_foreign
 def linear_cross_entropy(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QuantizedWeight,
     labels: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -147,14 +149,14 @@ def linear_cross_entropy(
     logits_soft_cap: float | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Is `cross_entropy` of `x @ weight.T + bias`, without ever holding all those logits.
+    """Computes `cross_entropy` of `x @ weight.T + bias`, without storing all the logits.
 
     The logits are at least float32. An ignored token costs no products. The weight may be sharded
     over its classes, and is not gathered.
 
     Args:
         x: `[..., I]`.
-        weight: `[V, I]`, as in `linear`.
+        weight: `[V, I]`, as in `linear`. It may be a `QuantizedWeight`, which gets no gradient.
         labels: as in `cross_entropy`.
         bias: `[V]`. A class with a bias of -inf is never predicted.
         where: as in `cross_entropy`.
@@ -168,13 +170,22 @@ def linear_cross_entropy(
         >>> round(jaxops.linear_cross_entropy(jnp.ones(3), jnp.ones((4, 3)), 2).item(), 4)
         1.3863
     """
-    x, weight = arguments.as_floating(x, "x"), arguments.as_floating(weight, "weight")
+    if isinstance(weight, Quantized):
+        raise TypeError(
+            "weight must be an array or a QuantizedWeight, got the result of quantize; "
+            "make it with quantize_weight(weight, dtype, group_size=None)"
+        )
+    x = arguments.as_floating(x, "x")
+    dtypes = [x.dtype]
+    if not isinstance(weight, QuantizedWeight):
+        weight = arguments.as_floating(weight, "weight")
+        dtypes.append(weight.dtype)
     layer = read_layer(x, weight, None if bias is None else arguments.as_real(bias, "bias"))
     if weight.shape[0] == 0:
         raise ValueError(f"weight must have a row for each class, got shape {weight.shape}")
     shape = (*x.shape[:-1], weight.shape[0])
     targets = _read_targets(shape, labels, where, ignore_index, label_smoothing, z_loss)
-    cap = read_soft_cap(logits_soft_cap, x.dtype, weight.dtype)
+    cap = read_soft_cap(logits_soft_cap, *dtypes)
     return _linear_cross_entropy(*layer, targets, soft_cap=cap, implementation=implementation)
 
 
@@ -239,7 +250,7 @@ def _cross_entropy(
 @compiled
 def _linear_cross_entropy(
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None,
     targets: _Targets,
     *,
@@ -252,9 +263,13 @@ def _linear_cross_entropy(
         return _linear_cross_entropy(x[None], weight, bias, batch, **settings)[0]
     size = weight.shape[0]
     classes = jnp.arange(size, dtype=jnp.int32)
-    operands = {"x": x, "weight": weight, "bias": bias, "classes": classes}
-    dtype = arguments.accumulation_dtype(*(a.dtype for a in (x, weight, bias) if a is not None))
-    options = {"soft_cap": soft_cap, "dtype": dtype, "size": size}
+    operands: dict[str, Any] = {"x": x, "weight": weight, "bias": bias, "classes": classes}
+    floats, bits = [x, weight, bias], None
+    if isinstance(weight, QuantizedWeight):
+        weight, floats, bits = lax.stop_gradient(weight), [x, bias], weight.bits
+        operands |= {"weight": weight.values, "scale": weight.scale, "offset": weight.offset}
+    dtype = arguments.accumulation_dtype(*(a.dtype for a in jax.tree.leaves(floats)))
+    options = {"soft_cap": soft_cap, "dtype": dtype, "size": size, "bits": bits}
     return _loss(
         _OF_PRODUCTS, "linear_cross_entropy", operands, size, targets, implementation, **options
     )

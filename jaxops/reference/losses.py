@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxops.core.arguments import accumulation_dtype
 from jaxops.numerics.entropy import Statistics, capped
+from jaxops.numerics.groups import dequantize
 
 
 def of_logits(
@@ -33,9 +34,13 @@ def of_products(
     dtype: Any,
     bias: Array | None = None,
     soft_cap: float | None = None,
+    scale: Array | None = None,
+    offset: Array | None = None,
+    bits: int | None = None,
 ) -> Statistics:
-    """Does the same for the logits of a linear layer."""
-    logits = jnp.where(labels[..., None] >= 0, x, 0).astype(dtype) @ weight.astype(dtype).T
+    """Returns the statistics of a linear layer's logits."""
+    weight = dequantize(weight, scale, offset, bits or 8, x.shape[-1], dtype)
+    logits = jnp.where(labels[..., None] >= 0, x, 0).astype(dtype) @ weight.T
     if bias is not None:
         logits += bias.astype(dtype)
     return of_logits(logits=logits, labels=labels, smoothed=smoothed, soft_cap=soft_cap)

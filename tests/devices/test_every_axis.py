@@ -63,6 +63,11 @@ def rope(draw):
     return jaxops.rope, arrays, {"frequencies": draw(2), "interleaved": True}
 
 
+def quantized(draw, op, *arguments):
+    weight = jaxops.quantize_weight(draw(96, 64), "int4", group_size=16)
+    return op, [draw(4, 64, dtype="bfloat16"), weight, *arguments], {}
+
+
 # Operands, dtypes and back ends that the calls of `CALLS` do not reach.
 MORE = {
     "attention with options": attention,
@@ -73,6 +78,8 @@ MORE = {
     "packed pages on xla": functools.partial(paged, stored="float8_e4m3fn", implementation="xla"),
     "closures": lambda draw: (flex, [draw(2, 260, 2, 2), draw(2, 4), draw(2, 260) > 0], {}),
     "rope with options": rope,
+    "linear, int4": lambda draw: quantized(draw, jaxops.linear),
+    "loss, int4": lambda draw: quantized(draw, jaxops.linear_cross_entropy, np.arange(4)),
 }
 
 

@@ -124,6 +124,26 @@ def test_neither_pass_holds_the_weight_dequantized(quantize, rows):
     assert temporaries(gradient, jax.ShapeDtypeStruct((rows, 4096), "float32"), weight) < 2**23
 
 
+@on("llvm", "xla", "reference")
+@pytest.mark.parametrize("form", [("uint4", 16, True), ("int8", None)])
+def test_the_loss_takes_one(form, rng):
+    weight, exact = draw_weight(rng, (2300, 48), *form)
+    x, labels = rng.normal(size=(35, 48)).astype("f") / 500, rng.integers(2300, size=35)
+    loss, pull = jax.vjp(lambda x: jaxops.linear_cross_entropy(x, weight, labels), x)
+    logits = as_float64(x) @ exact.T
+    total = np.logaddexp.reduce(logits, -1)
+    assert_close(loss, total - logits[np.arange(35), labels])
+    assert_close(pull(jnp.ones(35))[0], np.exp(logits - total[:, None]) @ exact - exact[labels])
+
+
+@on("llvm", "xla")
+def test_the_loss_does_not_hold_the_weight_dequantized():
+    quantize = functools.partial(jaxops.quantize_weight, dtype="int4")
+    weight = jax.eval_shape(quantize, jax.ShapeDtypeStruct((49152, 576), "float32"))
+    gradient = jax.grad(lambda x, w: jaxops.linear_cross_entropy(x, w, np.zeros(64, int)).sum())
+    assert temporaries(gradient, jax.ShapeDtypeStruct((64, 576), "float32"), weight) < 2**25
+
+
 def test_the_stored_form_is_stable():
     weight = QuantizedWeight.from_values([[1, -2, 7]], np.float16([[0.5]]), dtype="int4")
     assert weight.values.view("uint8").tolist() == [[0xE1, 0x07]]

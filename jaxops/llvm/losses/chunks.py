@@ -30,6 +30,7 @@ from jaxops.llvm.codegen.values import (
     total,
     where,
 )
+from jaxops.llvm.linear.weights import Weight
 from jaxops.llvm.losses.logits import capped, logit_gradient
 
 # The classes of a chunk and the tokens of a block: a multiple of every tile's sides, whose logits
@@ -76,19 +77,22 @@ def _add_product(
 class _Chunk:
     """Some classes, whose weights are copied to scratch as float32."""
 
-    def __init__(self, task: Task, first: Value) -> None:
+    def __init__(self, task: Task, first: Value, bits: int | None) -> None:
         self.task, self.first, self.width = task, first, strip_width(ir.current().cpu)
-        stored = task.buffers["weight"].specialized()
-        self.inputs, self.classes = stored.traced_shape[1], minimum(stored.shape[0] - first, CHUNK)
+        self.inputs = task.buffers["by_token"].traced_shape[1]
+        values = task.buffers["weight"].specialized()
+        scale, offset = (x and x.specialized() for x in map(task.buffers.get, ("scale", "offset")))
+        stored = Weight(values, scale, offset, self.inputs, bits or 8 * values.dtype.itemsize)
+        self.classes = minimum(values.shape[0] - first, CHUNK)
         self.weight = _matrix(task, "a chunk's weights", CHUNK, self.inputs)
         self.logits = _matrix(task, "logits", CHUNK, BLOCK)
         padded = -(-self.inputs // self.width) * self.width
         for v in loop(0, CHUNK):  # A tile's excess rows repeat the last one.
-            source = stored.at(first + minimum(v, self.classes - 1))
+            source = stored.row(first + minimum(v, self.classes - 1))
             for span in spans(padded - self.width, self.width):
                 self.weight[v, span] = 0
             for span in vectors(self.inputs, unroll=4):
-                self.weight[v, span] = source[span]
+                self.weight[v, span] = source.floats(*span)
 
     def blocks(self) -> Iterator[tuple[Value, Value]]:
         """Computes the logits of each block, and yields its first token and its length."""
@@ -116,12 +120,12 @@ def _entries(matrix: Buffer) -> Callable[[Value, Value], Value]:
     return lambda r, k: matrix[r, k]
 
 
-def forward(smoothed: bool, cap: float | None, task: Task) -> None:
+def forward(bits: int | None, smoothed: bool, cap: float | None, task: Task) -> None:
     """A task takes the size `part` of classes, and updates its "statistics", as `PARTIAL` lists."""
     statistics, start = task.buffers["statistics"].at(task.number), task.number * task.sizes["part"]
     stop = minimum(start + task.sizes["part"], task.buffers["weight"].shape[0])
     for first_class in loop(start, stop, CHUNK):
-        chunk = _Chunk(task, first_class)
+        chunk = _Chunk(task, first_class, bits)
         for first, tokens in chunk.blocks():
             for t in loop(0, tokens, lanes()):
                 own, span = Span(t, lanes()), Span(first + t, lanes())
@@ -151,9 +155,9 @@ def forward(smoothed: bool, cap: float | None, task: Task) -> None:
                     statistics[i, span] = x
 
 
-def backward(cap: float | None, task: Task) -> None:
+def backward(bits: int | None, cap: float | None, task: Task) -> None:
     """A task takes one chunk. The tasks add in turn to "d_x", which is laid out as "by_input"."""
-    buffers, chunk = task.buffers, _Chunk(task, task.number * CHUNK)
+    buffers, chunk = task.buffers, _Chunk(task, task.number * CHUNK, bits)
     if "d_weight" in buffers:
         with when(task.number == 0):
             advise_huge_pages(buffers["d_weight"])

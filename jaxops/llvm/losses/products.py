@@ -41,6 +41,9 @@ class Call(NamedTuple):
     wanted: frozenset[str]
     bias: Array | None = None
     soft_cap: float | None = None
+    scale: Array | None = None
+    offset: Array | None = None
+    bits: int | None = None
 
     @property
     def chunks(self) -> int:
@@ -48,14 +51,15 @@ class Call(NamedTuple):
 
     def nanoseconds(self, products: int) -> float:
         """Estimates one core's time for so many matmuls."""
-        return products * self.labels.size * self.weight.size / (4 * self.cpu.lanes)
+        return products * self.x.size * len(self.weight) / (4 * self.cpu.lanes)
 
 
 def _unsupported_reason(call: Call) -> str | None:
     if call.dtype != jnp.float32:
         return f"the logits are {jnp.dtype(call.dtype)}"
-    for name in ("x", "weight"):
-        if reason := plan.unsupported_reason((-1,), **{name: getattr(call, name)}):
+    for name in ("x", "weight") if call.bits is None else ("x", "scale", "offset"):
+        x = getattr(call, name)
+        if reason := x is not None and plan.unsupported_reason((-1,), **{name: x}):
             return reason
     return f"x has over {_MOST_INPUTS} inputs" if call.x.shape[-1] > _MOST_INPUTS else None
 
@@ -78,6 +82,8 @@ def _packed(call: Call) -> tuple[Tokens, Array, dict[str, Any]]:
     operands = {
         "by_token": x.reshape(-1, width, x.shape[-1]).swapaxes(1, 2),
         "weight": call.weight,
+        "scale": call.scale,
+        "offset": call.offset,
         "bias": None if call.bias is None else call.bias.astype(jnp.float32),
         "labels": tokens.packed(call.labels, -1) - call.classes[0],
         "count": tokens.count[None],
@@ -92,7 +98,7 @@ def _forward(call: Call) -> Statistics:
     nothing = jnp.zeros((parts, len(PARTIAL), len(x)), jnp.float32)
     found = launch(
         "linear_cross_entropy",
-        functools.partial(chunks.forward, call.smoothed, call.soft_cap),
+        functools.partial(chunks.forward, call.bits, call.smoothed, call.soft_cap),
         call.cpu,
         operands,
         {"statistics": nothing.at[:, 0].set(jnp.finfo(jnp.float32).min)},
@@ -124,7 +130,7 @@ def _backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -
         results["d_bias"] = ShapeDtypeStruct((len(call.weight),), jnp.float32)
     found = launch(
         "linear_cross_entropy_backward",
-        functools.partial(chunks.backward, call.soft_cap),
+        functools.partial(chunks.backward, call.bits, call.soft_cap),
         call.cpu,
         operands,
         results,

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxops.core.backends import Passes
 from jaxops.core.casts import rounded
 from jaxops.numerics.entropy import Statistics, Tokens, capped, upstream
+from jaxops.numerics.groups import dequantize
 from jaxops.xla import tuning
 from jaxops.xla.losses.logits import logit_gradient, statistics
 from jaxops.xla.passes import largest_in_batch
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     Attributes:
         classes: the number of each row of the weight, of which a device may hold a part.
         size: the number of classes on all devices.
+        scale, offset, bits: those of a `QuantizedWeight`, whose values are `weight`.
     """
 
     x: Array
@@ -47,6 +49,9 @@ class Call(NamedTuple):
     wanted: frozenset[str]
     bias: Array | None = None
     soft_cap: float | None = None
+    scale: Array | None = None
+    offset: Array | None = None
+    bits: int | None = None
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -99,6 +104,16 @@ def _cut(tree: Any, first: Any, length: int) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, length), tree)
 
 
+def _classes(call: Call, first: Any, length: int) -> tuple[Array, Array | None]:
+    """Returns these classes' weights, dequantized, and their bias."""
+    weight, scale, offset, bias = _cut(
+        (call.weight, call.scale, call.offset, call.bias), first, length
+    )
+    if call.bits is not None:
+        weight = dequantize(weight, scale, offset, call.bits, call.x.shape[-1], call.dtype)
+    return weight, bias
+
+
 def _paste(tree: Any, parts: Any, first: Any) -> Any:
     def paste(x: Array, part: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), first, 0)
@@ -132,7 +147,7 @@ def forward(call: Call) -> Statistics:
     x, labels = _operand(call, tokens.packed(call.x)), tokens.packed(call.labels, -1)
 
     def chunk(start: Any, width: int, so_far: Statistics) -> Statistics:
-        weight, bias = _cut((call.weight, call.bias), start, width)
+        weight, bias = _classes(call, start, width)
         weight, own = _operand(call, weight), labels - call.classes[start]
 
         def tile(first: Array, length: int, found: Statistics) -> Statistics:
@@ -177,7 +192,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
     rows = jax.tree.map(lambda x: x / unit, rows)._replace(peak=peak)
 
     def chunk(start: Any, width: int, carry: Any) -> Any:
-        weight, bias = _cut((call.weight, call.bias), start, width)
+        weight, bias = _classes(call, start, width)
         weight, own = _operand(call, weight), labels - call.classes[start]
 
         def tile(first: Array, length: int, carry: Any) -> Any:
@@ -210,7 +225,8 @@ def differentiable_forward(call: Call) -> Statistics:
     A step takes all classes, and every nth token of each sequence. No axis is then cut where a
     device's share ends, so long as the shares are no shorter than the number of steps.
     """
-    weight = call.weight.astype(call.dtype)  # Its gradient is summed over the steps.
+    weight, stored = call.weight, (call.scale, call.offset, call.bits or 8, call.x.shape[-1])
+    weight = dequantize(weight, *stored, call.dtype)  # Its gradient is summed over the steps.
 
     def whole_rows(x: Array, labels: Array) -> Statistics:
         counts = labels[..., None] >= 0
