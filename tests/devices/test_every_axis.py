@@ -65,7 +65,7 @@ def rope(draw):
 
 def quantized(draw, op, *arguments):
     weight = jaxops.quantize_weight(draw(96, 64), "int4", group_size=16)
-    return op, [draw(4, 64, dtype="bfloat16"), weight, *arguments], {}
+    return op, [draw(4, 64), weight, *arguments], {}
 
 
 # Operands, dtypes and back ends that the calls of `CALLS` do not reach.
