@@ -1,5 +1,7 @@
 """Writes new keys or values into a cache, contiguous or paged."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,14 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import saturate
 from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.reference.attention import cache as reference
-from jaxops.xla.attention import cache as xla
 
 
 @accepts_foreign
@@ -142,8 +143,14 @@ def _pool_layout(cache: Array) -> Layout:
     return {"cache": labels, "update": (None, *labels[2:]), **numbers, **place}, [labels]
 
 
-_UPDATE = Op(reference.update_cache, _cache_layout, {"xla": xla.PASSES}, hints=frozenset({"fits"}))
-_WRITE = Op(reference.write_pages, _pool_layout, {"xla": xla.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm.attention import cache
+
+    return cache.PASSES
+
+
+_UPDATE = Op(reference.update_cache, _cache_layout, {"llvm": _llvm}, hints=frozenset({"fits"}))
+_WRITE = Op(reference.write_pages, _pool_layout, {"llvm": _llvm})
 
 
 @compiled

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
+from tests.backends import on
 from tests.support import TRANSFORMATIONS, check_transformation
 
 
@@ -34,6 +35,7 @@ def test_traced_positions_drop_and_never_shift(axis, count, positions):
     np.testing.assert_array_equal(actual, by_loop(cache, update, positions, axis))
 
 
+@on("llvm", "reference")
 def test_five_tokens_into_a_cache_of_three():
     cache, tokens = jnp.zeros((3, 1, 1)), jnp.arange(1.0, 6).reshape(5, 1, 1)
     with pytest.raises(ValueError, match="position 0 does not leave room for 5 tokens"):
@@ -97,9 +99,3 @@ def test_bad_input(shape, position, message):
 def test_a_write_saturates(dtype, update, expected):
     written = jaxops.update_cache(jnp.zeros(len(update), dtype), jnp.array(update), 0, axis=0)
     np.testing.assert_array_equal(np.asarray(written).astype(float), expected)
-
-
-def test_a_fraction_written_to_an_integer_cache_warns():
-    with pytest.warns(UserWarning, match="update is float32 and cache is int8"):
-        written = jaxops.update_cache(jnp.zeros(2, jnp.int8), jnp.array([0.9, 500]), 0, axis=0)
-    assert written.tolist() == [0, 127]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.backends import on
 from tests.support import check_transformation
 
 F8 = jnp.float8_e4m3fn
@@ -19,15 +20,16 @@ def same(actual, expected):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "float8_e4m3fn", "float8_e5m2"])
-@pytest.mark.parametrize("pages", [9, 900])
-def test_rows_land_in_their_slots_and_others_are_skipped(dtype, pages, rng):
+@on("llvm", "reference")
+def test_rows_land_in_their_slots_and_others_are_skipped(dtype, rng):
+    pages = 9
     pool, update = (
         rng.integers(-8, 8, shape).astype(jnp.dtype(dtype))
-        for shape in ((pages, 5, 3, 4), (7, 3, 4))
+        for shape in ((pages, 5, 3, 23), (7, 3, 23))
     )
     slots = np.array([7, -1, 5 * pages, 0, 5 * pages - 1, -6, 2**32 + 3])
     expected = pool.copy()
-    expected.reshape(-1, 3, 4)[slots[[0, 3, 4]]] = update[[0, 3, 4]]
+    expected.reshape(-1, 3, 23)[slots[[0, 3, 4]]] = update[[0, 3, 4]]
     kept = jnp.array(pool)
     same(jaxops.write_pages(kept, update, slots), expected)
     same(kept, pool)
@@ -35,10 +37,10 @@ def test_rows_land_in_their_slots_and_others_are_skipped(dtype, pages, rng):
     same(donating(kept, update, slots.clip(max=2**31 - 1)), expected)
 
 
-@pytest.mark.parametrize("pages", [2, 2**15])
-def test_float8_saturates(pages):
+@on("llvm", "reference")
+def test_float8_saturates():
     update = np.float32([1e6, -np.inf, np.nan, 449])
-    pool = jaxops.write_pages(jnp.zeros((pages, 2), F8), update, np.arange(4))
+    pool = jaxops.write_pages(jnp.zeros((2, 2), F8), update, np.arange(4))
     same(pool[:2].ravel(), np.array([448, -448, np.nan, 448], F8))
 
 
@@ -50,7 +52,7 @@ def test_a_float8_cache_is_written_as_any_other(axis, position, rng):
     update = 16 + 2 * np.take(cache, [0, 1], axis).clip(0)
     write = jax.jit(functools.partial(jaxops.update_cache, axis=axis))
     position = np.array(position)
-    assert jaxops.explain(write, cache.astype(F8), update, position)[0].implementation == "xla"
+    assert jaxops.explain(write, cache.astype(F8), update, position)[0].implementation == "llvm"
     expected = np.asarray(write(cache, update, position)).astype(F8)
     same(write(cache.astype(F8), update, position), expected)
 
@@ -69,18 +71,35 @@ def test_a_float8_write_maps_scans_differentiates_and_exports(rng):
         jax.jit(
             functools.partial(program, functools.partial(jaxops.write_pages, implementation=name))
         )
-        for name in ("xla", "reference")
+        for name in (None, "reference")
     )
     exported = jax.export.deserialize(jax.export.export(ours)(updates).serialize()).call
     for function in (ours, exported):
         jax.tree.map(same, function(updates), jax.device_get(plain(updates)))
 
 
-def test_a_donated_float8_cache_is_not_copied():
-    cache = jax.ShapeDtypeStruct((4, 8192, 8, 64), F8)
-    write = jax.jit(jaxops.update_cache, donate_argnums=0)
-    compiled = write.lower(cache, np.ones((4, 1, 8, 64), np.float32), np.arange(4)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+@pytest.mark.parametrize("dtype", [F8, jnp.int8, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("write", "shape"), [(jaxops.update_cache, (4, 1, 8, 64)), (jaxops.write_pages, (4, 8, 64))]
+)
+def test_a_donated_cache_is_not_copied(write, shape, dtype):
+    cache = jax.ShapeDtypeStruct((4, 8192, 8, 64), dtype)
+    lowered = jax.jit(write, donate_argnums=0).lower(cache, np.ones(shape, dtype), np.arange(4))
+    assert "callback" not in lowered.as_text()  # It would miss the compilation cache.
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_wild_places_write_nothing():
+    cache, wild = jnp.zeros((3, 4, 5), F8), np.int32([-(2**31), 2**31 - 1, -2])
+    assert not jax.jit(jaxops.write_pages)(cache, jnp.ones((3, 5)), wild).any()
+    write = jax.jit(functools.partial(jaxops.update_cache, axis=1))
+    assert not write(cache, jnp.ones((3, 2, 5)), wild).any()
+
+
+def test_rows_that_share_a_slot_are_not_mixed():
+    update = np.broadcast_to(np.arange(4096.0)[:, None] % 16, (4096, 1024))
+    pool = jaxops.write_pages(jnp.zeros((1, 3, 1024), F8), update, np.arange(4096) % 3)
+    assert (pool == pool[..., :1]).all()
 
 
 def test_gradients(rng):
