@@ -6,15 +6,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops.xla import tuning
 from tests.support import assert_close, quick_jit
 
 BATCH = 16
-
-
-@pytest.fixture(autouse=True)
-def _shards_take_the_loop_for_wide_batches(monkeypatch):
-    monkeypatch.setattr(tuning, "MOST_PROJECTED_BYTES", 0)
 
 
 def lstm(x, lengths, weights):

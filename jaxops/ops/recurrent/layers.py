@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxops.core import dispatch
 from jaxops.core.arguments import accumulation_dtype, as_floating, check_broadcasts_to, static_flag
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op, Saving
 from jaxops.core.tracing import compiled
@@ -38,10 +38,16 @@ def _layout(cell: str, saving: bool = False) -> Layout:
     return operands | {name: (None,) * rank for name, rank in _WEIGHTS.items()}, outputs + saved
 
 
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm.recurrent import layer
+
+    return layer.PASSES
+
+
 _OP = Op(
     reference.layer,
     _layout,
-    {"xla": xla.PASSES},
+    {"llvm": _llvm, "xla": xla.PASSES},
     loops_over_batch=True,
     saving=Saving({"saving": True}, lambda outputs: outputs[:-3]),
 )

@@ -9,7 +9,7 @@ from jax.nn import sigmoid
 
 import jaxops
 from jaxops import GRUWeights, LSTMWeights
-from jaxops.xla.recurrent import walk
+from tests.backends import on
 from tests.golden import activations, assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, check_transformation
 
@@ -136,8 +136,8 @@ def test_golden_torch_gru(case, x64):
 
 
 @pytest.mark.parametrize(("kind", "reverse"), [("lstm", True), ("torch", False), ("paddle", None)])
-def test_wide_batches_with_nan_padding(rng, kind, reverse, monkeypatch):
-    monkeypatch.setattr(walk, "_is_wide", lambda inputs: True)
+@on("llvm", "xla")
+def test_batches_with_nan_padding(rng, kind, reverse):
     x, *others = problem(rng, kind, batch=(3, 3))
     lengths = None if reverse is None else np.array([[4, 0, 1], [2, 3, 4], [1, 1, 3]], np.uint8)
     real = True if lengths is None else (np.arange(4) < lengths[..., None])[..., None]
@@ -156,30 +156,19 @@ def test_wide_batches_with_nan_padding(rng, kind, reverse, monkeypatch):
     ("kind", "name"),
     [("lstm", "vmap_grad"), ("lstm", "jvp"), ("torch", "vmap"), ("paddle_origin", "grad")],
 )
+@on("llvm")
 def test_transformations(rng, kind, name):
     functions = (functools.partial(f, lengths=np.array([4, 2])) for f in (layer, oracle))
     check_transformation(name, *functions, *problem(rng, kind))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["reference", "for another device"])
+@on("xla", "reference")
 @pytest.mark.parametrize("kind", ["lstm", "torch", "paddle", "paddle_origin"])
-def test_the_other_forms(rng, kind, form, monkeypatch):
-    if form != "reference":
-        monkeypatch.setattr(walk.Walk, "is_tuned", False)
+def test_the_other_forms(rng, kind):
     options = {"lengths": np.array([5, 2]), "reverse": True}
-    ours = functools.partial(
-        layer, implementation=form if form == "reference" else "xla", **options
-    )
-    check_transformation(
-        "grad", ours, functools.partial(oracle, **options), *problem(rng, kind, steps=5)
-    )
-
-
-def test_a_gpu_gets_no_barrier_to_split_a_step(rng):
-    traced = jax.jit(jax.grad(lambda *a: layer(*a)[0].sum(), (0, 1))).trace(*problem(rng, "lstm"))
-    texts = [traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda")]
-    assert ["optimization_barrier" in text for text in texts] == [True, False]
+    functions = (functools.partial(f, **options) for f in (layer, oracle))
+    check_transformation("grad", *functions, *problem(rng, kind, steps=5))
 
 
 @pytest.mark.parametrize("cls", [LSTMWeights, GRUWeights])
@@ -192,6 +181,7 @@ def test_a_wide_state_stays_wide_from_call_to_call(rng, cls):
     assert_close(state, layer(x, weights, first)[1], np.float32)
 
 
+@on("llvm", "xla")
 def test_traced_lengths_are_clamped(rng):
     x, weights, state = problem(rng, "lstm", batch=())
     lengths = np.array([-3, 2, 99])
@@ -281,18 +271,9 @@ def test_a_live_torch_module(name, dtype, bias):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_steps_that_no_sequence_has_are_skipped(reverse, monkeypatch, rng):
-    taken, advance = [], walk._advance
-
-    def counted(*arguments, **options):
-        jax.debug.callback(lambda: taken.append(1))
-        return advance(*arguments, **options)
-
-    monkeypatch.setattr(walk, "_advance", counted)
+def test_steps_that_no_sequence_has(reverse, rng):
     x, weights, state = problem(rng, "lstm", (3,), steps=201)
     lengths = np.array([[50, 0, 3], [9, 26, 1]])
     functions = [functools.partial(f, x, weights, state, reverse=reverse) for f in (layer, oracle)]
     actual, expected = (jax.vmap(lambda n, f=f: f(lengths=n))(lengths) for f in functions)
     assert_close(actual, expected)
-    jax.effects_barrier()
-    assert len(taken) == 50

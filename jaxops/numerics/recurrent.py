@@ -4,8 +4,10 @@ Each stage computes some gates as `x @ weight_x + fed @ weight_h + bias`, where 
 hidden state and on the gates of earlier stages. So a cell works on arrays of any layout.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -79,3 +81,62 @@ def describe(cell: str, activations: tuple[str, ...]) -> Cell:
         return blend((xu + hu, xr + hr, candidate), state, ())
 
     return {"lstm": Cell(lstm), "torch": Cell(reset_product)}.get(cell, Cell(blend, reset_state))
+
+
+def split(stages: Arrays, size: int) -> Arrays:
+    """Cuts the stages' gates into one array for each gate."""
+    return tuple(g for z in stages for g in jnp.split(z, z.shape[-1] // size, -1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The operands and options that `ops.recurrent.layers` describes.
+
+    If `saving`, each step's previous state and each stage's gates, [T, B, ...], follow the outputs.
+    """
+
+    x: Array
+    h: Array
+    weight_x: Array
+    weight_h: Array
+    cell: str
+    activations: tuple[str, ...]
+    reverse: bool
+    c: Array | None = None
+    valid: Array | None = None
+    bias: Array | None = None
+    peephole: Array | None = None
+    candidate_bias: Array | None = None
+    projection: Array | None = None
+    saving: bool = False
+
+    @property
+    def state(self) -> Arrays:
+        return (self.h,) if self.c is None else (self.h, self.c)
+
+    @property
+    def size(self) -> int:
+        """The units of each gate."""
+        return self.state[-1].shape[1]
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(*(getattr(self, name) for name in Weights._fields))
+
+    def arranged(self) -> tuple[tuple[Stage, ...], Arrays]:
+        return arrange(self.cell, self.weights)
+
+    def saved(self, outputs: Sequence[Array]) -> tuple[Arrays, Arrays]:
+        """Returns the states and the gates among the outputs."""
+        count = len(self.state)
+        return tuple(outputs[1 + count : 1 + 2 * count]), tuple(outputs[1 + 2 * count :])
+
+    def filled(self, outputs: Sequence[Array], cotangents: Sequence[Array | None]) -> list[Array]:
+        """Returns the cotangents of the hidden states and the last state, with zeros for None."""
+        given = zip(outputs[: 1 + len(self.state)], cotangents, strict=False)
+        return [jnp.zeros_like(y) if d is None else d for y, d in given]
+
+    def weight_gradients(self, d_stages: Sequence[Stage], d_vectors: Arrays) -> dict[str, Any]:
+        """Returns the gradients of the weights by name, given those of what `arranged` gives."""
+        pull = jax.vjp(functools.partial(arrange, self.cell), self.weights)[1]
+        return pull((tuple(d_stages), d_vectors))[0]._asdict()
