@@ -1,5 +1,6 @@
 """Linear-chain conditional random fields: decoding, likelihood and marginals."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jaxops.core.arguments import (
     clamp_positions,
     is_concrete,
 )
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op, Saving
@@ -34,7 +35,7 @@ from jaxops.ops.sequence_batch import (
     within_lengths,
 )
 from jaxops.reference import crf as reference
-from jaxops.xla.crf import marginals, summed_paths, viterbi
+from jaxops.xla.crf import marginals, summed_paths
 
 
 def _layout(marginals: bool = False, count: int | None = None, saving: bool = False) -> Layout:
@@ -46,10 +47,26 @@ def _layout(marginals: bool = False, count: int | None = None, saving: bool = Fa
     ] * saving
 
 
-_BEST_PATH = Op(reference.best_path, _layout, {"xla": viterbi.PASSES})
-_SAVING = Saving({"saving": True}, lambda outputs: outputs[:2])
-_SUMMED_PATHS = Op(reference.summed_paths, _layout, {"xla": summed_paths.PASSES}, saving=_SAVING)
-_MARGINALS = Op(reference.summed_paths, _layout, {"xla": marginals.PASSES})
+def _kernels() -> Any:
+    return importlib.import_module("jaxops.llvm.crf")
+
+
+_BEST_PATH = Op(reference.best_path, _layout, {"llvm": lambda: _kernels().BEST_PATH})
+_SUMMED_PATHS = Op(
+    reference.summed_paths,
+    _layout,
+    {"llvm": lambda: _kernels().SUMMED_PATHS, "xla": summed_paths.PASSES},
+    saving=Saving({"saving": True}, lambda outputs: outputs[:2]),
+)
+_MARGINALS = Op(
+    reference.summed_paths, _layout, {"llvm": lambda: _kernels().MARGINALS, "xla": marginals.PASSES}
+)
+# The forward half of Viterbi's algorithm, for Paddle's `crfdecoding`.
+TRELLIS = Op(
+    reference.trellis,
+    lambda: (_layout()[0], [("batch", None, None)] * 2),
+    {"llvm": lambda: _kernels().TRELLIS},
+)
 _BEST_PATHS = Op(reference.best_paths, _layout)
 
 

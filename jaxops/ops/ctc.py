@@ -1,5 +1,6 @@
 """Connectionist temporal classification: the loss, forced alignment and greedy decoding."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,13 +46,23 @@ _OPERANDS = {
     "lengths": _ROWS,
     "label_lengths": _ROWS,
 }
+
+
+def _kernels() -> Any:
+    return importlib.import_module("jaxops.llvm.ctc")
+
+
 _LIKELIHOOD = Op(
     reference.log_likelihood,
     lambda saving=False: (_OPERANDS, [_ROWS, *[_SAVED, _SAVED, _ROWS] * saving]),
-    {"xla": xla.PASSES},
+    {"llvm": lambda: _kernels().LIKELIHOOD, "xla": xla.PASSES},
     saving=Saving({"saving": True}, lambda outputs: outputs[:1]),
 )
-_BEST_PATH = Op(reference.best_path, lambda: (_OPERANDS, [_STEPS, _ROWS]))
+_BEST_PATH = Op(
+    reference.best_path,
+    lambda: (_OPERANDS, [_STEPS, _ROWS]),
+    {"llvm": lambda: _kernels().BEST_PATH},
+)
 
 
 class CTCAlignResult(NamedTuple):
@@ -126,7 +137,7 @@ def ctc_align(
 ) -> CTCAlignResult:
     """Finds the likeliest alignment of the labels. The arguments are those of `ctc_loss`.
 
-    It needs two bytes for each pair of a step and a label.
+    It needs at most two bytes for each pair of a step and a label.
 
     Returns:
         `classes` [..., T], -1 at padded steps, and their `log_probability` [...], at least
@@ -232,7 +243,10 @@ def _operands(
     logits = jnp.where(within_lengths(lengths, logits.shape[1])[:, :, None], logits, 0)
     used = within_lengths(counts, labels.shape[1])
     right = (labels >= 0) & (labels < logits.shape[2]) & (labels != blank)
-    log_probs = log_softmax(logits, implementation=implementation)
+    # A kernel that is asked for is CTC's own. The softmax may have none for this shape.
+    log_probs = log_softmax(
+        logits, implementation=None if implementation == "llvm" else implementation
+    )
     operands = {"log_probs": log_probs, "labels": jnp.where(used & right, labels, blank)}
     return operands | {"lengths": lengths, "label_lengths": counts}, (right | ~used).all(1)
 

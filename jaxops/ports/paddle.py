@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops.core import dispatch
 from jaxops.core.arguments import (
     accumulation_dtype,
     as_array,
@@ -24,7 +25,7 @@ from jaxops.core.arguments import (
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
 from jaxops.numerics.cells import Activation, gru_reset, gru_update, lstm_cell
-from jaxops.ops.crf import as_emissions
+from jaxops.ops.crf import TRELLIS, as_emissions
 from jaxops.ops.normalization import layer_norm
 from jaxops.ops.parameters import as_optional_parameter, as_parameter
 from jaxops.ops.recurrent.activations import activation_name
@@ -359,18 +360,10 @@ def _trellis(emission: Array, transition: Array) -> TrellisResult:
     lowest = float(jnp.finfo(dtype).min)
 
     def rows(emission: Array, transition: Array) -> list[Array]:
-        def step(carry: tuple[Array, Array], scores: Array) -> tuple[Any, Any]:
-            alpha = carry[0] + scores
-            sums = alpha[:, :, None] + transition[2:]
-            sums = jnp.where(sums > lowest, sums, lowest)
-            track = sums.argmax(1)
-            return (jnp.take_along_axis(sums, track[:, None], 1)[:, 0], track), (alpha, carry[1])
-
-        emission, transition = emission.astype(wide), transition.astype(wide)
-        start = jnp.broadcast_to(transition[0], (emission.shape[0], emission.shape[2]))
-        first = start, jnp.full_like(start, -1, int)
-        alpha, track = lax.scan(step, first, emission.swapaxes(0, 1))[1]
-        return [alpha.swapaxes(0, 1).astype(dtype), track.swapaxes(0, 1)]
+        scores = {"emissions": emission, "start": transition[0], "transitions": transition[2:]}
+        operands = {name: x.astype(wide) for name, x in scores.items()}
+        alpha, track = dispatch.run(TRELLIS, "crfdecoding", operands, None, lowest=lowest)
+        return [alpha.astype(dtype), track]
 
     return TrellisResult(
         *over_batch(rows, emission.shape[:-2], emission, transition, num_results=2)

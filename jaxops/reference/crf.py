@@ -106,3 +106,18 @@ def _forward(
     steps = emissions.swapaxes(0, 1), valid.T[:, :, None]
     (_, last), (alphas, shifts) = lax.scan(step, (first, first), steps)
     return alphas, jnp.where(valid, shifts[:, :, 0].T, 0), last
+
+
+def trellis(*, emissions: Array, transitions: Array, start: Array, lowest: float) -> list[Array]:
+    """Returns Paddle's scores and best previous tags, [B, T, N]. No maximum is below `lowest`."""
+
+    def step(carry: tuple[Array, Array], scores: Array) -> tuple[Any, Any]:
+        alpha = carry[0] + scores
+        sums = alpha[:, :, None] + transitions
+        sums = jnp.where(sums > lowest, sums, lowest)
+        track = sums.argmax(1)
+        return (jnp.take_along_axis(sums, track[:, None], 1)[:, 0], track), (alpha, carry[1])
+
+    start = jnp.broadcast_to(start, (emissions.shape[0], emissions.shape[2]))
+    first = start, jnp.full_like(start, -1, int)
+    return [y.swapaxes(0, 1) for y in lax.scan(step, first, emissions.swapaxes(0, 1))[1]]

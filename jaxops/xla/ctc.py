@@ -46,10 +46,9 @@ def forward(call: Call, smooth: bool = False) -> tuple[Array, ...]:
 
     def step(state: tuple[Array, Array], now: Any) -> tuple[Any, Any]:
         (blanks, own), (of_blank, of_labels, valid) = state, now
-        arrived, stayed_blank = lax.optimization_barrier(add(blanks, _earlier(own)))
+        arrived, stayed_blank = add(blanks, _earlier(own))
         new, stayed = add(own, jnp.where(may_skip, arrived, blanks))
-        new, stayed = lax.optimization_barrier((new + of_labels, stayed))
-        arrived += of_blank
+        new, arrived = new + of_labels, arrived + of_blank
         shift = jnp.where(valid, finite_max(jnp.maximum(arrived, new), axis=1), 0)
         state = jnp.where(valid, arrived - shift, blanks), jnp.where(valid, new - shift, own)
         return state, (shift[:, 0], stayed_blank, stayed)[: 1 + 2 * call.saving]
@@ -90,7 +89,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
 def _by_class(call: Call, labels: Array, blanks: Array, own: Array) -> Array:
     """Adds up the probabilities [T, B] of blanks and [T, B, U + 1] of labels. Rows scatter fast."""
     batch, steps, classes = call.log_probs.shape
-    own = lax.optimization_barrier(own.transpose(1, 2, 0))
+    own = own.transpose(1, 2, 0)
     sums = jnp.zeros((batch, classes, steps), own.dtype).at[:, call.blank].set(blanks.T)
     sums = jax.vmap(_add_rows)(sums, labels, own)
     return jnp.where(_valid(call), sums.transpose(2, 0, 1), 0).swapaxes(0, 1)

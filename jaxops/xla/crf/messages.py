@@ -58,7 +58,7 @@ def send_all(call: Call, by_products: bool, reverse: bool = False) -> tuple[Arra
         if not by_products:
             return log_sum_exp(alpha[:, :, None] + call.transitions, axis=1)
         sums = product(jnp.exp(alpha), factors)
-        return lax.optimization_barrier(jnp.where(sums < least, -jnp.inf, jnp.log(sums) + tops))
+        return jnp.where(sums < least, -jnp.inf, jnp.log(sums) + tops)
 
     def step(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
         (message, last), (emission, valid) = carry, now

@@ -11,19 +11,12 @@ from jaxops import (
     crf_log_likelihood,
     crf_log_partition,
     crf_marginals,
-    use_implementation,
 )
+from tests.backends import on
 from tests.golden import assert_matches, golden_cases, widened, with_gradients
 from tests.support import assert_close, assert_each_close, check_transformation
 
-
-@pytest.fixture(params=["xla", "reference"])
-def _each_implementation(request):
-    with use_implementation(request.param):
-        yield
-
-
-both = pytest.mark.usefixtures("_each_implementation")
+each = on("llvm", "xla", "reference")
 
 
 def problem(rng, batch=(), steps=4, n=3):
@@ -83,7 +76,7 @@ def test_golden_likelihood(case, x64):
         assert_matches(actual, case[name])
 
 
-@both
+@each
 def test_every_mask_agrees_with_enumeration(rng):
     masks = np.array(list(itertools.product([False, True], repeat=4))).reshape(4, 4, 4)
     emissions, *shared = problem(rng, (4, 4))
@@ -103,7 +96,7 @@ def test_transformations(rng, name):
     check_transformation(name, *functions, *problem(rng))
 
 
-@both
+@each
 def test_left_to_right_with_nan_padding(rng):
     emissions, transitions, start, end = problem(rng, steps=5)
     transitions[np.tril_indices(3, -1)] = transitions[0, 2] = start[1:] = end[:2] = -np.inf
@@ -120,7 +113,7 @@ def test_left_to_right_with_nan_padding(rng):
     assert_close(actual, both_passes(enumerated, emissions, transitions, start, end))
 
 
-@both
+@each
 def test_every_path_forbidden(rng):
     emissions, transitions, start, end = problem(rng)
     run = functools.partial(all_three, tags=np.zeros(4, int))
@@ -132,7 +125,7 @@ def test_every_path_forbidden(rng):
 
 
 @pytest.mark.parametrize("which", range(4))
-@both
+@each
 def test_a_nan_that_takes_part_is_kept(rng, which):
     scores = problem(rng)
     scores[which].flat[-1] = np.nan
@@ -140,7 +133,7 @@ def test_a_nan_that_takes_part_is_kept(rng, which):
         assert np.isnan(result).any()
 
 
-@both
+@each
 def test_long_sequences_and_large_scores_lose_no_digits(rng):
     emissions, *shared = problem(rng, steps=4000)
     scores = [emissions * 30 + 1e4, *shared]
@@ -150,7 +143,7 @@ def test_long_sequences_and_large_scores_lose_no_digits(rng):
         assert_close(actual, all_three(*(x.astype(float) for x in scores), tags=tags)[2:])
 
 
-@both
+@each
 def test_a_state_that_lies_far_behind_can_still_win():
     # Its probability falls to exp(-1000), and then it is the only way to the end.
     emissions = np.array([[0, -500], [0, -500], [-np.inf, 0]], np.float32)
@@ -183,7 +176,7 @@ def test_empty_axes(rng, batch, steps):
     assert_close(actual, (tags, np.zeros(batch), np.zeros(batch), np.zeros((batch, steps, 3))))
 
 
-@both
+@each
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_scores_are_at_least_float32(dtype):
     emissions, transitions = (
@@ -197,7 +190,7 @@ def test_scores_are_at_least_float32(dtype):
     assert crf_marginals(emissions[:2], transitions).dtype == dtype
 
 
-@both
+@each
 @pytest.mark.parametrize("level", ["emissions", "transitions"])
 def test_a_long_path_keeps_a_small_lead(level):
     offsets = np.float32([-100, 0] if level == "emissions" else [0, -100])
@@ -207,6 +200,7 @@ def test_a_long_path_keeps_a_small_lead(level):
     assert_each_close(score, emissions[:, 1].sum(dtype=float) + 3999 * offsets[1])
 
 
+@on("llvm", "xla")
 def test_the_gradient_keeps_no_square_of_tags_for_each_step(rng):
     emissions, transitions, *_ = problem(rng, steps=256, n=64)
     gradient = jax.jit(jax.grad(crf_log_likelihood, (0, 2)))
@@ -268,6 +262,7 @@ def test_the_best_few_and_the_partition_function_agree_with_enumeration(rng):
         assert_close(totals[i], np.logaddexp.reduce(scores))
 
 
+@on("llvm", "xla")
 def test_their_gradients(rng):
     mask = np.array([True, False, True, True])
 
@@ -291,6 +286,7 @@ def test_the_first_of_the_best_few_breaks_ties_as_the_best_does(rng):
 
 
 @pytest.mark.parametrize("gap", [40, 70, 95, 200, 1e4])
+@on("llvm", "xla")
 def test_a_path_that_falls_far_behind_may_still_win(gap):
     """Products of exponentials would lose it, or the rare transition."""
     emissions = np.float32([[0, -gap], [0, -gap], [-3 * gap, 0]])

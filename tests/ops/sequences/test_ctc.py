@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from jaxops import ctc_align, ctc_decode, ctc_loss
+from tests.backends import on
 from tests.support import TRANSFORMATIONS, assert_close, check_transformation, temporaries
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
+each = on("llvm", "xla", "reference")
 # The steps, and the labels.
 TARGETS = [
     (5, [0, 2]),
@@ -63,6 +64,7 @@ def test_the_loss_is_the_sum_over_all_paths(name, implementation, rng):
     check_transformation(name, ours, enumerated, rng.normal(size=(len(TARGETS), 5, 3)).astype("f"))
 
 
+@on("llvm", "reference")
 def test_the_alignment_is_the_best_path(rng):
     logits = rng.normal(size=(len(TARGETS), 5, 3)).astype("f")
     results = ctc_align(logits + PADDING, **OPTIONS)
@@ -85,7 +87,7 @@ def by_recursion(log_probs, labels, combine):
     return combine(*alpha[-2:])
 
 
-@both
+@each
 def test_long_and_widely_spread_logits(implementation, rng):
     logits, labels = 30 * rng.normal(size=(900, 5)).astype("f"), rng.integers(1, 5, 200)
     logits[::7, 2] = -np.inf
@@ -97,12 +99,12 @@ def test_long_and_widely_spread_logits(implementation, rng):
         exact = jax.grad(functools.partial(loss, implementation="reference"))(logits.astype(float))
     # Scores of thousands have four decimals in float32.
     np.testing.assert_allclose(gradient, exact, atol=1e-3)
-    classes, score = ctc_align(logits, labels)
+    classes, score = ctc_align(logits, labels, implementation=implementation)
     assert collapsed(classes.tolist(), 0) == labels.tolist()
     assert_close(score, by_recursion(log_probs, labels, np.maximum))
 
 
-@both
+@each
 def test_labels_that_cannot_fit_give_infinity_and_no_gradient(implementation):
     loss = functools.partial(ctc_loss, labels=[1, 1], implementation=implementation)
     value, gradient = jax.value_and_grad(loss)(jnp.zeros((2, 2), jnp.bfloat16))
@@ -110,7 +112,7 @@ def test_labels_that_cannot_fit_give_infinity_and_no_gradient(implementation):
     assert not gradient.any()
 
 
-@both
+@each
 def test_a_nan_that_takes_part_shows(implementation):
     logits = jnp.zeros((2, 4, 3)).at[0, 1, 2].set(jnp.nan)
     assert jnp.isnan(ctc_loss(logits, [1], implementation=implementation)).tolist() == [True, False]
