@@ -17,7 +17,7 @@ from jaxops.llvm import arrays
 from jaxops.llvm.arrays import Arrays, as_one_batch
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
-from jaxops.llvm.codegen.elementary import exp, log1p
+from jaxops.llvm.codegen.elementary import softmax_exp
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tasks import Kernel, Task
 from jaxops.llvm.codegen.values import (
@@ -25,6 +25,7 @@ from jaxops.llvm.codegen.values import (
     across,
     clip,
     constant,
+    fma,
     index,
     iota,
     is_finite,
@@ -143,12 +144,20 @@ class _Sequence:
         return last[0, self.count + 1], last[1, self.count], taken.value
 
 
+def _log1p(x: Value) -> Value:
+    """Takes x from 0 to 1, for which the series of 2 atanh(s) is short, since s <= 1/3."""
+    s, series = x / (2 + x), constant(2 / 13)
+    for n in range(11, 0, -2):
+        series = fma(series, s * s, 2 / n)
+    return s * series
+
+
 def _add(a: Value, b: Value) -> tuple[Value, Value]:
     """Returns log(exp(a) + exp(b)), and the share of `a` in that sum."""
     stays = ~(a < b)
     top = where(stays, a, b)
-    ratio = exp(where(stays, b, a) - where(top == -math.inf, 0, top))
-    return top + log1p(ratio), where(stays, 1, ratio) / (1 + ratio)
+    ratio = softmax_exp(where(stays, b, a) - where(top == -math.inf, 0, top))
+    return top + _log1p(ratio), where(stays, 1, ratio) / (1 + ratio)
 
 
 def _likelihood_kernel(task: Task) -> None:

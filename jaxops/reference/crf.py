@@ -18,7 +18,7 @@ def best_path(
     *, emissions: Array, valid: Array, transitions: Array, start: Array, end: Array
 ) -> tuple[Array, Array]:
     """Returns the best tags [B, T], arbitrary where not valid, and their score [B]."""
-    alphas, shifts, last = _forward(emissions, valid, transitions, start, jnp.max)
+    alphas, shifts, last = _forward(emissions, valid, transitions, start, _largest)
 
     def back(onward: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         alpha, valid = now
@@ -27,6 +27,13 @@ def best_path(
 
     _, tags = lax.scan(back, jnp.broadcast_to(end, last.shape), (alphas, valid.T), reverse=True)
     return tags.T, shifts.sum(1) + (last + end).max(1)
+
+
+def _largest(x: Array, axis: int) -> Array:
+    if x.shape[axis] > 16:
+        return x.max(axis)
+    # XLA:CPU takes several times longer to reduce so short an axis.
+    return functools.reduce(jnp.maximum, jnp.unstack(x, axis=axis))
 
 
 def best_paths(

@@ -13,6 +13,13 @@ from jaxops.llvm.crf import tags, walks
 from jaxops.llvm.crf.tags import Call, padded
 
 _BY_STEP = {"arrived": 1}
+# The tables of more tags outgrow a core's cache, and each sequence would read them in each step.
+_MOST_TAGS = 160
+
+
+def _slower_reason(call: Call) -> str | None:
+    many = len(call.transitions) > _MOST_TAGS
+    return "for so many tags, one matmul over the batch is faster" if many else None
 
 
 def _tables(call: Call) -> Arrays:
@@ -97,5 +104,5 @@ def _marginals(call: Call) -> tuple[Array]:
     return (_way_back(call, _forward(call._replace(saving=True))[2], None)["d_emissions"],)
 
 
-SUMMED_PATHS = Passes(Call, _forward, _backward, tags.unsupported_reason)
-MARGINALS = Passes(Call, _marginals, None, tags.unsupported_reason)
+SUMMED_PATHS = Passes(Call, _forward, _backward, tags.unsupported_reason, _slower_reason)
+MARGINALS = Passes(Call, _marginals, None, tags.unsupported_reason, _slower_reason)

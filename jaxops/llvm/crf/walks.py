@@ -27,8 +27,8 @@ from jaxops.llvm.crf.tags import table
 
 # Beside a sum this large, the terms that underflow are too small to count.
 _LEAST_SUM = 2.0**-75
-# The transitions' gradient is summed over so many steps first, which keeps a long sum's digits.
-_STEPS = 256
+# The transitions' gradient is a matmul over at most so many steps at a time.
+_STEPS = 64
 
 
 class _Step:
@@ -93,46 +93,62 @@ def forward(task: Task) -> None:
     task.buffers["rest"][b] = step.log_sum(table(task, "end"))[0]
 
 
+class _Pairs:
+    """Sums the transposed gradient of the transitions, in the task's matrix of `d_into`."""
+
+    def __init__(self, step: _Step) -> None:
+        self.step, self.taken, shape = step, Var(index(0)), (min(_STEPS, step.size), step.size)
+        self.shares, self.weights = (step.task.scratch(x, *shape) for x in ("shares", "weights"))
+        self.sums = step.task.buffers["d_into"].specialized(2).at(step.task.number)
+
+    def add(self, shares: Buffer, scale: Value) -> None:
+        """Adds the outer product of the shares and the step's weights, times the factors."""
+        for span in vectors(self.step.size):
+            self.shares[self.taken.value, span] = shares[span] * scale
+            self.weights[self.taken.value, span] = self.step.weights[span]
+        self.taken.value += 1
+        with when(self.taken.value == self.shares.shape[0]):
+            self.flush()
+
+    def flush(self) -> None:
+        for i in loop(self.taken.value, self.shares.shape[0]):
+            for span in vectors(self.step.size):
+                self.shares[i, span] = self.weights[i, span] = 0
+        products, factors = self.step.terms, table(self.step.task, "factors into")
+        for tag in loop(0, where(self.taken.value > 0, self.step.count, 0)):
+            shares = self.shares.transpose(1, 0).at(tag)
+            for span, y in tags.vector_times_matrix(shares, self.weights, 0.0, fma, Value.__add__):
+                products[span] = y * factors[tag, span]
+            for span, whole in tags.each(self.step.count):
+                self.sums[tag, span] += products[whole]
+        self.taken.value = 0
+
+
 def backward(task: Task) -> None:
     """Sends each tag's probability back to the tags before it, by their shares in its sum.
 
-    A task is a run of `rows` sequences, within a batch of `batch`. With `d_rest`, it scales the
-    probabilities by that, and `d_into` [tasks, N, N] gets the transposed gradient of the transitions.
+    A task is a run of `rows` sequences, within a batch of `batch`. Without `d_rest` it finds only
+    `d_emissions`, which are then the marginals.
     """
     step, rows, batch = _Step(task), task.sizes["rows"], task.sizes["batch"]
     runs = (batch + rows - 1) // rows
     first, before = task.number % runs * rows, task.number // runs * batch
-    pairs = task.scratch("pairs", step.count, step.size) if "d_into" in task.buffers else None
-    if pairs is not None:
-        for tag in loop(0, step.count):
-            for span in vectors(step.size):
-                pairs[tag, span] = 0
-    taken = Var(index(0))
+    pairs = _Pairs(step) if "d_rest" in task.buffers else None
     for b in loop(before + first, before + minimum(first + rows, batch)):
-        for _ in _steps_back(step, b, pairs):
-            taken.value += 1
-            if pairs is not None:
-                with when(taken.value % _STEPS == 0):
-                    _move_pairs(step, pairs)
+        _walk_back(step, b, pairs)
     if pairs is not None:
-        _move_pairs(step, pairs)
+        pairs.flush()
 
 
-def _move_pairs(step: _Step, pairs: Buffer) -> None:
-    d_into = step.task.buffers["d_into"].specialized(2).at(step.task.number)
-    for tag in loop(0, step.count):
-        for span, whole in tags.each(step.count):
-            d_into[tag, span] += pairs[tag, whole]
-            pairs[tag, whole] = 0
-
-
-def _steps_back(step: _Step, b: Value, pairs: Buffer | None) -> Iterator[None]:
-    """Walks one sequence, and yields after each valid step."""
+def _walk_back(step: _Step, b: Value, pairs: _Pairs | None) -> None:
     task, buffers = step.task, step.task.buffers
     emissions, out = (buffers[name].specialized().at(b) for name in ("emissions", "d_emissions"))
     valid, steps = buffers["valid"].at(b), index(emissions.shape[0])
     later, own, message = (task.scratch(x, step.size) for x in ("later", "own", "message"))
-    scale, begun = buffers["d_rest"][b] if pairs is not None else 1.0, Var(constant(False, bool))
+    scale, begun = (
+        buffers["d_rest"][b] if pairs is not None else constant(1.0),
+        Var(constant(False, bool)),
+    )
 
     def store(target: Buffer) -> None:
         for span, whole in tags.each(step.count):
@@ -162,7 +178,6 @@ def _steps_back(step: _Step, b: Value, pairs: Buffer | None) -> Iterator[None]:
                         store(buffers["d_end"].specialized().at(b))
             store(out.at(t))
             begun.value = True
-            yield
     if pairs is not None:
         store(buffers["d_start"].specialized().at(b))
 
@@ -177,27 +192,18 @@ def _normalize(source: Buffer, target: Buffer) -> None:
         target[span] = source[span] / where(whole == 0, 1, whole)
 
 
-def _send_back(
-    step: _Step, later: Buffer, own: Buffer, pairs: Buffer | None, scale: Value | float
-) -> None:
+def _send_back(step: _Step, later: Buffer, own: Buffer, pairs: _Pairs | None, scale: Value) -> None:
     shares, factors = step.task.scratch("shares", step.size), table(step.task, "factors into")
     for span in vectors(step.size):
         shares[span] = where(step.sums[span] < _LEAST_SUM, 0, later[span] / step.sums[span])
     for span, y in tags.vector_times_matrix(shares, factors, 0.0, fma, Value.__add__):
         own[span] = step.weights[span] * y
     if pairs is not None:
-        for block in tags.blocks(step.size):
-            weights = [step.weights[span] for span in block]
-            for tag in loop(0, step.count):
-                share = splat(shares[tag])
-                for span, weight in zip(block, weights, strict=True):
-                    pairs[tag, span] = fma(
-                        factors[tag, span] * share * weight, scale, pairs[tag, span]
-                    )
+        pairs.add(shares, scale)
     for tag in step.doubtful_tags():
         with when(later[tag] != 0):
-            whole = step.log_sum(table(step.task, "into").at(tag))[1]
-            for span in vectors(step.size):
-                own[span] += (x := step.terms[span] * (later[tag] / whole))
+            factor = later[tag] / step.log_sum(table(step.task, "into").at(tag))[1]
+            for span, whole in tags.each(step.count):
+                own[whole] += (x := step.terms[whole] * factor)
                 if pairs is not None:
-                    pairs[tag, span] += x * scale
+                    pairs.sums[tag, span] += x * scale
