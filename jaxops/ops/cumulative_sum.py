@@ -14,7 +14,6 @@ from jaxops.core.op import Layout, Op
 from jaxops.core.tracing import compiled
 from jaxops.ops.reductions.arguments import DType, axis_labels, read_dtype, total_dtype
 from jaxops.reference import cumulative_sum as reference
-from jaxops.xla import cumulative_sum as xla
 
 
 def _layout(x: Array, axis: int) -> Layout:
@@ -33,9 +32,13 @@ def _pallas() -> Passes[Any]:
     )
 
 
-_OP = Op(
-    reference.cumulative_sum, _layout, {"pallas": _pallas, "xla": xla.PASSES}, loops_over_batch=True
-)
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import cumulative_sum
+
+    return cumulative_sum.PASSES
+
+
+_OP = Op(reference.cumulative_sum, _layout, {"pallas": _pallas, "llvm": _llvm})
 
 
 @accepts_foreign

@@ -1,5 +1,6 @@
-"""Sorting, and the best few."""
+"""Sorting and top-k."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -19,8 +20,7 @@ from jaxops.numerics.reductions import MAX, MIN
 from jaxops.ops.reductions.arguments import at_rank, axis_labels, read_slices
 from jaxops.ops.reductions.extremes import ValuesAndIndices
 from jaxops.reference import order as reference
-from jaxops.xla.order import positions as xla_positions
-from jaxops.xla.order import values as xla_values
+from jaxops.xla import order as xla
 
 
 def _layout(x: Array, axis: int) -> Layout:
@@ -28,8 +28,17 @@ def _layout(x: Array, axis: int) -> Layout:
     return {"x": labels, "where": labels}, [labels]
 
 
-_VALUES = Op(reference.sort, _layout, {"xla": xla_values.PASSES})
-_POSITIONS = Op(reference.positions, _layout, {"xla": xla_positions.PASSES}, loops_over_batch=True)
+def _kernels() -> Any:
+    return importlib.import_module("jaxops.llvm.order")
+
+
+_VALUES = Op(reference.sort, _layout, {"llvm": lambda: _kernels().VALUES})
+_POSITIONS = Op(
+    reference.positions,
+    _layout,
+    {"llvm": lambda: _kernels().POSITIONS, "xla": xla.PASSES},
+    loops_over_batch=True,
+)
 
 
 @accepts_foreign

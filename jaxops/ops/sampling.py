@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.core import arguments, sharding
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import rounded
 from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
@@ -35,8 +35,18 @@ def _layout(logits: Array) -> Layout:
     return dict.fromkeys(("logits", "weights", "top_k", "top_p"), rows), [rows]
 
 
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import sampling
+
+    return sampling.PASSES
+
+
 _CUTOFF = Op(
-    reference.cutoff, _layout, {"xla": xla.PASSES}, hints=frozenset({"most_kept"}), broadcasts=True
+    reference.cutoff,
+    _layout,
+    {"llvm": _llvm, "xla": xla.PASSES},
+    hints=frozenset({"most_kept"}),
+    broadcasts=True,
 )
 
 
@@ -62,7 +72,7 @@ def filter_logits(
         top_k: keeps this many of the largest. 0 and -1 keep all.
         top_p: keeps the fewest of those whose probability, renormalized, reaches this. 1 keeps all.
         min_p: keeps those that are at least this many times as likely as the best.
-        implementation: "xla", which does not sort, or "reference".
+        implementation: the back end to use; by default the fastest that can take the call.
 
     Returns:
         `[..., V]` in float32, or in float64 if the logits are.
@@ -209,7 +219,9 @@ def _filter(
     def per_row(option: Any, dtype: Any = x.dtype) -> Any:
         return jnp.expand_dims(option.astype(dtype), (*range(x.ndim - 1 - option.ndim), -1))
 
-    best, first = max_with_index(fixed, axis=-1, keepdims=True, implementation=implementation)
+    # A kernel that is asked for is the search's. The maximum may have none for this shape.
+    plain = None if implementation == "llvm" else implementation
+    best, first = max_with_index(fixed, axis=-1, keepdims=True, implementation=plain)
     temperature = per_row(options.temperature)
     greedy = temperature <= 0
     result = _Filtered(x, greedy, best, first, jnp.where(greedy, 1, temperature))

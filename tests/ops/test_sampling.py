@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.xla import tuning
-from tests.support import assert_close, check_transformation, retarget
+from tests.backends import on
+from tests.support import assert_close, check_transformation
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
+each = on("llvm", "xla", "reference")
 KEY = jax.random.key(0)
 
 
@@ -61,7 +61,7 @@ def draw_rows(rng, size, dtype="float32", rows=48):
     return logits.astype(jnp.dtype(dtype)), options
 
 
-@both
+@each
 @pytest.mark.parametrize(
     ("size", "dtype"), [(7, "float32"), (1003, "bfloat16"), (2048, "float16"), (50257, "float32")]
 )
@@ -70,19 +70,10 @@ def test_every_option_for_each_row(size, dtype, implementation, rng):
 
 
 @pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p"])
+@on("llvm", "xla")
 def test_one_option_alone(name, rng):
     logits, options = draw_rows(rng, 777)
     check_rows(logits, {name: options[name]})
-
-
-@pytest.mark.parametrize("size", [50257, 32003])
-def test_the_largest_logits_count_once_wherever_they_lie(size, rng):
-    """The search cuts a row into parts, of which the last overlaps the one before."""
-    length = -(-size // tuning.ALIASED_PARTS)
-    logits = rng.normal(size=(3, size)).astype("f")
-    for row, first in zip(logits, [0, size - length - 10, size - 40], strict=True):
-        row[first : first + 40] += 20
-    check_rows(logits, {"top_k": np.full(3, 30), "top_p": np.full(3, 0.95)})
 
 
 def test_nothing_is_sorted():
@@ -94,18 +85,15 @@ def test_float64(x64, rng):
     check_rows(*draw_rows(rng, 500, "float64"))
 
 
-def test_the_form_for_an_accelerator(monkeypatch, rng):
-    retarget(monkeypatch, platform="other")
-    jax.clear_caches()
+@on("xla")
+def test_a_known_top_k_settles_every_row_from_one_shortlist(rng):
     logits, options = draw_rows(rng, 333)
-    check_rows(logits, options)
-    # A top_k that is known settles every row from one shortlist.
     known = options | {"top_k": rng.choice([1, 5, 64], len(logits))}
     expected = jaxops.filter_logits(logits, **known, implementation="reference")
     np.testing.assert_array_equal(jaxops.filter_logits(logits, **known), expected)
 
 
-@both
+@each
 @pytest.mark.parametrize("padding", [0, 300])
 @pytest.mark.parametrize(
     ("logits", "options", "expected"),

@@ -1,6 +1,7 @@
 """Reductions of the rows that share an id."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxops.core.arguments import (
     static_flag,
     static_int,
 )
-from jaxops.core.backends import Implementation
+from jaxops.core.backends import Implementation, Passes
 from jaxops.core.casts import saturate
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
@@ -25,7 +26,6 @@ from jaxops.ops.reductions.arguments import axis_labels, read_slices
 from jaxops.ops.reductions.extremes import ValuesAndIndices
 from jaxops.ops.reductions.reduce_tensor import REDUCTIONS, read_index_dtype, value_dtype
 from jaxops.reference.reductions import segments as reference
-from jaxops.xla.reductions import segments as xla
 
 
 def _layout(x: Array, indexed: bool) -> Layout:
@@ -33,7 +33,13 @@ def _layout(x: Array, indexed: bool) -> Layout:
     return {"x": labels, "ids": (None,)}, [labels] * (1 + indexed)
 
 
-_OP = Op(reference.reduce, _layout, {"xla": xla.PASSES})
+def _llvm() -> Passes[Any]:
+    from jaxops.llvm import segments
+
+    return segments.PASSES
+
+
+_OP = Op(reference.reduce, _layout, {"llvm": _llvm})
 
 
 @accepts_foreign

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.support import check_transformation, retarget
+from tests.backends import on
+from tests.support import check_transformation
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan]
 
 
@@ -49,7 +49,7 @@ def assert_same(actual, expected):
     )
 
 
-@both
+@on("llvm", "reference")
 @pytest.mark.parametrize(
     ("dtype", "axis", "descending"),
     [
@@ -79,7 +79,7 @@ def test_64_bits(x64, rng):
     np.testing.assert_array_equal(jaxops.top_k(x, 9).indices, at[:, :9], strict=True)
 
 
-@both
+@on("llvm", "xla", "reference")
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize(
     ("dtype", "size", "k", "masked"),
@@ -105,8 +105,8 @@ def test_top_k(dtype, size, k, masked, largest, implementation, rng):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_top_k_on_an_accelerator_keeps_nan_from_xla(masked, monkeypatch, rng):
-    retarget(monkeypatch, platform="other")
+@on("xla")
+def test_top_k_keeps_nan_from_xla(masked, monkeypatch, rng):
     given, top_k = [], jax.lax.top_k
 
     def watched(x, k):
@@ -124,13 +124,13 @@ def test_top_k_on_an_accelerator_keeps_nan_from_xla(masked, monkeypatch, rng):
     assert not any(given)
 
 
-@both
+@on("llvm", "reference")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "complex64"])
-def test_subnormal_numbers_are_in_order(dtype, implementation, x64):
+def test_subnormal_numbers_are_in_order(dtype, x64):
     x = (np.array([3, 0, -0.0, 1, -2]) * float(jnp.finfo(dtype).smallest_subnormal)).astype(dtype)
-    at = jaxops.argsort(x, implementation=implementation)
+    at = jaxops.argsort(x)
     assert at.tolist() == [4, 1, 2, 3, 0]
-    assert np.asarray(jaxops.sort(x, implementation=implementation)).tobytes() == x[at].tobytes()
+    assert np.asarray(jaxops.sort(x)).tobytes() == x[at].tobytes()
 
 
 @pytest.mark.parametrize("name", ["vmap", "grad", "hessian"])

@@ -9,9 +9,10 @@ import pytest
 
 import jaxops
 from jaxops.enums import ReduceTensorOp
+from tests.backends import on
 from tests.support import assert_close, assert_each_close, check_transformation
 
-both = pytest.mark.parametrize("implementation", ["xla", "reference"])
+both = on("llvm", "reference")
 
 
 @both
@@ -38,6 +39,7 @@ def test_cumulative_sum(shape, axis, dtype, implementation, rng):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@both
 def test_what_is_not_finite_never_spreads_back(axis):
     x = np.ones((600, 600), "f")
     x[5, 5], x[77, 77], x[77, 300], x[300, 77], x[599, 599] = (
@@ -120,6 +122,7 @@ def test_segments(op, name, rng):
     check_transformation(name, ours, expected, x)
 
 
+@both
 def test_the_first_winner_has_the_index_and_the_gradient():
     x, ids = jnp.array([7, 1, 7, 2, jnp.nan, -jnp.inf, 9]), [0, 0, 0, 1, 1, 3, 4]
     pick = functools.partial(jaxops.segment_reduce, op="max", num_segments=4, indices=1)
@@ -144,6 +147,7 @@ def test_the_first_winner_has_the_index_and_the_gradient():
         (np.array([False, True]), "max", True),
     ],
 )
+@both
 def test_hard_segments(x, op, expected):
     actual = jaxops.segment_reduce(x, np.zeros(len(x), np.uint8), op, num_segments=1)
     assert actual.dtype == jaxops.reduce_tensor(x, op).dtype
