@@ -12,37 +12,37 @@ from jax import lax
 import jaxops
 from benchmarks.harness import Case
 
-_STOCK, _K, _SEGMENTS = "stock JAX", 50, 1000
+_STOCK, _SEGMENTS = "stock JAX", 1000
 
 
 def _normal(shape: tuple[int, ...], dtype: Any = np.float32) -> Callable[..., list[Any]]:
     return lambda rng: [rng.standard_normal(shape, np.float32).astype(dtype)]
 
 
-def _along(name: str, shape: tuple[int, ...], axis: int, floor: float | None) -> Case:
+def _along(name: str, shape: tuple[int, ...], axis: int, floor: float, *against: str) -> Case:
     ours, stock, numpy = (functools.partial(getattr(m, name), axis=axis) for m in (jaxops, jnp, np))
     if name == "argsort":
         numpy = functools.partial(numpy, stable=True)
     torch = "benchmarks.order_torch:along", {"name": name, "axis": axis}
     label = f"{name} {list(shape)} axis {axis}"
-    return Case(label, _normal(shape), ours, {_STOCK: stock}, floor, numpy, torch)
+    return Case(label, _normal(shape), ours, {_STOCK: stock}, floor, numpy, torch, against=against)
 
 
-def _numpy_top_k(x: Any) -> tuple[Any, Any]:
-    at = np.argpartition(x.astype(np.float32, copy=False), -_K)[:, -_K:]
+def _numpy_top_k(k: int, x: Any) -> tuple[Any, Any]:
+    at = np.argpartition(x.astype(np.float32, copy=False), -k)[:, -k:]
     at = np.take_along_axis(at, np.argsort(-np.take_along_axis(x, at, 1)), 1)
     return np.take_along_axis(x, at, 1), at
 
 
-def _top_k(dtype: str, floor: float) -> Case:
+def _top_k(dtype: str, floor: float, k: int = 50, shape: tuple[int, int] = (64, 49152)) -> Case:
     return Case(
-        f"top_k, {_K} of {dtype} [64, 49152]",
-        _normal((64, 49152), jnp.dtype(dtype)),
-        functools.partial(jaxops.top_k, k=_K),
-        {_STOCK: functools.partial(lax.top_k, k=_K)},
+        f"top_k, {k} of {dtype} {list(shape)}",
+        _normal(shape, jnp.dtype(dtype)),
+        functools.partial(jaxops.top_k, k=k),
+        {_STOCK: functools.partial(lax.top_k, k=k)},
         floor,
-        _numpy_top_k,
-        ("benchmarks.order_torch:top_k", {"k": _K, "dtype": dtype}),
+        functools.partial(_numpy_top_k, k),
+        ("benchmarks.order_torch:top_k", {"k": k, "dtype": dtype}),
         compared=lambda result: result[0],  # The peers break ties in no fixed way.
     )
 
@@ -71,10 +71,13 @@ def cases() -> Iterator[Case]:
     """Yields the rows."""
     yield _top_k("float32", 1.4)
     yield _top_k("bfloat16", 6)
-    yield _along("sort", (256, 2048), 1, 3)
-    yield _along("argsort", (256, 2048), 1, 0.95)
+    yield _top_k("float32", 1, 8, (4096, 64))
+    yield _along("sort", (256, 2048), 1, 1, "NumPy")
+    yield _along("argsort", (256, 2048), 1, 1)
     yield _along("cumulative_sum", (2048, 2048), 0, 5)
-    yield _along("cumulative_sum", (2048, 2048), 1, 1.5)
+    yield _along("cumulative_sum", (2048, 2048), 1, 1, "PyTorch")
+    for name in ("sort", "argsort", "cumulative_sum"):
+        yield _along(name, (4096, 48), 1, 1)
     yield _along("any", (4096, 4096), 1, 1.3)
     yield _along("count_nonzero", (4096, 4096), 1, 3)
     yield _segments("add", jax.ops.segment_sum, np.add, 0)

@@ -15,8 +15,7 @@ from benchmarks import onnx_runtime
 from benchmarks.harness import Case
 
 STEPS = UNITS = 256
-_STOCK = "stock JAX"
-_FLOORS = {1: 1.7, 32: 0.9}
+_STOCK, _XLA = "stock JAX", '"xla"'
 
 
 def _scan_lstm(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array:
@@ -27,7 +26,7 @@ def _scan_lstm(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return (h, c), h
 
-    zeros = jnp.zeros((len(x), UNITS))
+    zeros = jnp.zeros((len(x), len(weight_h)))
     return lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
@@ -39,7 +38,7 @@ def _scan_gru(x: Array, weight_x: Array, weight_h: Array, bias: Array) -> Array:
         h = u * h + (1 - u) * jnp.tanh(xs + jax.nn.sigmoid(xr + hr) * hs)
         return h, h
 
-    return lax.scan(step, jnp.zeros((len(x), UNITS)), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+    return lax.scan(step, jnp.zeros((len(x), len(weight_h))), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
 def _gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
@@ -47,14 +46,14 @@ def _gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
     return lambda *inputs: jax.value_and_grad(lambda xs: jnp.square(layer(*xs)).mean())(inputs)
 
 
-def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
-    width = UNITS * (4 if layer == "LSTM" else 3)
+def _recurrent(layer: str, batch: int, gradient: bool, units: int = UNITS) -> Case:
+    width = units * (4 if layer == "LSTM" else 3)
     scan = _scan_lstm if layer == "LSTM" else _scan_gru
 
     def inputs(rng: np.random.Generator) -> list[Any]:
-        shapes = [(UNITS, width), (UNITS, width), (width,)]
-        weights = [rng.uniform(-1, 1, shape) / UNITS**0.5 for shape in shapes]
-        return [x.astype(np.float32) for x in (rng.normal(size=(batch, STEPS, UNITS)), *weights)]
+        shapes = [(units, width), (units, width), (width,)]
+        weights = [rng.uniform(-1, 1, shape) / units**0.5 for shape in shapes]
+        return [x.astype(np.float32) for x in (rng.normal(size=(batch, STEPS, units)), *weights)]
 
     def ours(x: Array, *weights: Any) -> Array:
         if layer == "LSTM":
@@ -62,14 +61,23 @@ def _recurrent(layer: str, batch: int, gradient: bool) -> Case:
         return jaxops.gru(x, jaxops.GRUWeights(*weights)).hidden
 
     return Case(
-        f"{layer}, batch {batch}, {STEPS} steps, {UNITS} units" + ", with gradient" * gradient,
+        f"{layer}, batch {batch}, {STEPS} steps, {units} units" + ", with gradient" * gradient,
         inputs,
         _gradient(ours) if gradient else ours,
         {_STOCK: _gradient(scan) if gradient else scan},
-        floor=None if gradient else _FLOORS.get(batch),
+        floor=1,
+        against=("ONNX Runtime", "PyTorch") if units == UNITS else (),
         torch=("benchmarks.sequences_torch:recurrent", {"layer": layer, "gradient": gradient}),
         onnx=onnx_runtime.lstm if layer == "LSTM" and not gradient else None,
     )
+
+
+def _on_xla(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*inputs: Array) -> Any:
+        with jaxops.use_implementation("xla"):
+            return function(*inputs)
+
+    return call
 
 
 def _scan_viterbi(emissions: Array, transitions: Array) -> Array:
@@ -89,13 +97,16 @@ def _crf_inputs(batch: int, tags: int, rng: np.random.Generator) -> list[Any]:
     return [rng.normal(size=s).astype(np.float32) for s in ((batch, STEPS, tags), (tags, tags))]
 
 
-def _viterbi(batch: int, tags: int, floor: float | None = None) -> Case:
+def _viterbi(batch: int, tags: int) -> Case:
+    def ours(*scores: Array) -> Array:
+        return jaxops.crf_decode(*scores).tags
+
     return Case(
         f"Viterbi, batch {batch}, {STEPS} steps, {tags} tags",
         functools.partial(_crf_inputs, batch, tags),
-        lambda *scores: jaxops.crf_decode(*scores).tags,
-        {_STOCK: _scan_viterbi},
-        floor=floor,
+        ours,
+        {_XLA: _on_xla(ours), _STOCK: _scan_viterbi},
+        floor=1.5,
         torch=("benchmarks.sequences_torch:viterbi", {}),
     )
 
@@ -117,8 +128,8 @@ def _likelihood(batch: int, tags: int) -> Case:
         f"CRF likelihood, batch {batch}, {STEPS} steps, {tags} tags, with gradient",
         functools.partial(_crf_inputs, batch, tags),
         _gradient(ours),
-        {_STOCK: _gradient(_scan_log_likelihood)},
-        floor=4,
+        {_XLA: _on_xla(_gradient(ours)), _STOCK: _gradient(_scan_log_likelihood)},
+        floor=1.5,
         torch=("benchmarks.sequences_torch:likelihood", {}),
         tolerance=1e-3,  # The peers' scores grow with length, and lose digits.
     )
@@ -139,8 +150,8 @@ def _ctc(batch: int = 16, steps: int = 400, labels: int = 80, classes: int = 32)
         f"CTC, batch {batch}, {steps} steps, {labels} labels, with gradient",
         inputs,
         with_gradient(jaxops.ctc_loss),
-        {_STOCK: with_gradient(stock)},
-        floor=1.3,
+        {_XLA: _on_xla(with_gradient(jaxops.ctc_loss)), _STOCK: with_gradient(stock)},
+        floor=1.5,
         torch=("benchmarks.sequences_torch:ctc", {}),
         tolerance=2e-3,  # Likewise.
     )
@@ -172,7 +183,8 @@ def cases() -> list[Case]:
         _recurrent(layer, batch, gradient)
         for gradient in (False, True)
         for layer in ("LSTM", "GRU")
-        for batch in _FLOORS
+        for batch in (1, 32)
     ]
-    paths = [_viterbi(32, 32, floor=10), _viterbi(8, 128), _viterbi(256, 8, floor=0.9)]
+    paths = [_viterbi(32, 32), _viterbi(8, 128), _viterbi(256, 8)]
+    layers += [_recurrent("LSTM", 32, gradient, units=48) for gradient in (False, True)]
     return [*layers, *map(_short, (1, 8, 32)), *paths, _likelihood(32, 32), _ctc()]

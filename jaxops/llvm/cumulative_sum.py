@@ -1,7 +1,7 @@
 """Running totals on the CPU. Floats are added one after another, in float64.
 
-So a total never falls at a positive term, and its error does not grow with the length. The lanes are
-always different sums.
+So a total never falls at a positive term, and its error does not grow with the length. The lanes
+are always different sums.
 """
 
 import functools
@@ -45,7 +45,8 @@ def _unsupported_reason(call: Call) -> str | None:
 
 
 def _slower_reason(call: Call) -> str | None:
-    return "the formula is as fast at this size" if call.x.size < _SMALLEST else None
+    short = call.x.shape[call.axis] < _MOST_ROWS  # The formula then fuses into one loop.
+    return "the formula is as fast at this size" if short or call.x.size < _SMALLEST else None
 
 
 def _totals(cpu: Cpu, x: Array, axis: int, reverse: bool) -> Array:

@@ -156,7 +156,7 @@ class _Candidates:
 def _search(
     candidates: _Candidates, least: Value, k: Value | None = None, p: Value | None = None
 ) -> Value:
-    """Returns the highest cutoff that keeps `k` logits, or the share `p` of those from `least` up."""
+    """Returns the highest cutoff that keeps `k` logits, or a share `p` of those from `least`."""
     lowest, highest = candidates.load(least, is_weighted=p is not None)
     present, nothing = candidates.split(lowest)[0], constant(0, "float64")
     # What the candidates must supply: a number to keep, or the most weight to drop.

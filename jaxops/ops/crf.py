@@ -19,7 +19,7 @@ from jaxops.core.arguments import (
     clamp_positions,
     is_concrete,
 )
-from jaxops.core.backends import Implementation, Passes
+from jaxops.core.backends import Implementation
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op, Saving

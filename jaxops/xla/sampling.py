@@ -65,7 +65,7 @@ def forward(call: Call) -> tuple[Array]:
 
 
 def _shortlist(x: Array, k: int) -> tuple[Array, Array]:
-    """Is `lax.top_k`, which sorts the rows unless it gets a matrix and nothing is merged into it."""
+    """Is `lax.top_k`, on a matrix and with nothing merged into it. Otherwise XLA sorts."""
     # With one barrier for both results, jax 0.10 aborts inside a `shard_map`.
     best, at = map(lax.optimization_barrier, lax.top_k(lax.collapse(x[None], 0, -1), k))
     return best.reshape(*x.shape[:-1], k), at.reshape(*x.shape[:-1], k)

@@ -37,12 +37,13 @@ def test_sorting(size, dtype, rng):
     assert_same(values, np.take_along_axis(x, at, 1))
 
 
-def test_top_k_of_rows_that_rise_fall_or_stay(rng):
+@pytest.mark.parametrize("k", [5, 17])
+def test_top_k_of_rows_that_rise_fall_or_stay(k, rng):
     rising, limits = np.arange(1001), np.iinfo(np.int32)
     rows = rising, -rising, rising // 100, *(np.full(1001, x) for x in (limits.min, limits.max))
     x, where = np.int32(rows), rng.random(1001) < rising / 1000
-    at = jaxops.top_k(x, 17, where=where).indices
-    np.testing.assert_array_equal(at, in_order(x, 1, True, where)[:, :17])
+    at = jaxops.top_k(x, k, where=where).indices
+    np.testing.assert_array_equal(at, in_order(x, 1, True, where)[:, :k])
 
 
 @pytest.mark.parametrize("shape", [(11, 37, 1), (2, 9, 1100), (1, 50, 1)])
@@ -54,7 +55,8 @@ def test_running_totals_and_their_gradient(shape, rng):
 
 
 @pytest.mark.parametrize(
-    ("op", "indices", "dtype"), [("avg", 0, "float16"), ("amax", 1, "float32"), ("min", 1, "bfloat16")]
+    ("op", "indices", "dtype"),
+    [("avg", 0, "float16"), ("amax", 1, "float32"), ("min", 1, "bfloat16")],
 )
 def test_segments(op, indices, dtype, rng):
     x, ids = rng.normal(size=(300, 3, 25)).round(1), rng.integers(-1, 40, 300, np.int32)

@@ -57,7 +57,8 @@ def _forward(call: Call) -> list[Array]:
 
 def _way_back(call: Call, arrived: Array, d_rest: Array | None) -> Arrays:
     batch, steps, count = call.emissions.shape
-    # Each task has its own gradient of the transitions, which together are no larger than the input.
+    # Each task sums its own gradient of the transitions. Together they are about as large as the
+    # input.
     rows = 1 if d_rest is None else min(-(-count // steps), batch)
 
     def run(batched: Arrays, shared: Arrays) -> Arrays:

@@ -14,7 +14,7 @@ from jaxops.core.cpu import Cpu
 from jaxops.llvm import arrays
 from jaxops.llvm.arrays import Arrays, as_one_batch
 from jaxops.llvm.codegen.buffers import Buffer
-from jaxops.llvm.codegen.control import Span, Var, branch, loop, vectors, when
+from jaxops.llvm.codegen.control import Var, branch, loop, vectors, when
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.values import (

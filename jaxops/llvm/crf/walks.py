@@ -63,7 +63,7 @@ class _Step:
                     yield tag
 
     def log_sum(self, onward: Buffer) -> tuple[Value, Value]:
-        """Returns the log-sum-exp of `alpha + onward`, and the sum of the `terms` that it writes."""
+        """Returns the log-sum-exp of `alpha + onward`, and the sum of the `terms` it writes."""
         shift = tags.finite(tags.fill(self.terms, lambda span: self.alpha[span] + onward[span]))
         sums = Var(splat(0.0))
         for span in vectors(self.size):

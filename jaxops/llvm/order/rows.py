@@ -20,6 +20,7 @@ from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.values import (
     Index,
     Value,
+    across,
     any_lane,
     constant,
     index,
@@ -37,6 +38,8 @@ from jaxops.llvm.order.keys import Order
 _GROUP = 32
 # A shorter row leaves most of the smallest network idle.
 _SHORTEST = 5
+# Up to so many keys are sooner picked one by one than sorted.
+_FEW = 8
 
 
 class Call(NamedTuple):
@@ -157,7 +160,7 @@ def _restore_zeros(order: Order, x: Buffer, y: Buffer) -> None:
 
 
 def _positions_kernel(order: Order, room: int, task: Task) -> None:
-    """Sorts the first numbers. Later ones that beat the k-th take the places after it, in rounds."""
+    """Sorts the first numbers. Later ones that beat the k-th replace the rest, in rounds."""
     x, y = _row(task, "x", order.bits), _row(task, "y", "int32")
     keys, work = (task.scratch(name, room, dtype="float64") for name in ("keys", "work"))
     size, k = index(x.shape[0]), index(y.shape[0])
@@ -178,7 +181,10 @@ def _positions_kernel(order: Order, room: int, task: Task) -> None:
     for at in _cover(seen.value):
         keys[at] = key(at)
     with while_(lambda: unsorted.value):
-        network.sort(keys, work)
+        if task.buffers["y"].traced_shape[1] <= _FEW:
+            _pick_first(keys, work, k)
+        else:
+            network.sort(keys, work)
         count = Var(k)
         if task.buffers["x"].traced_shape[1] > room:
             bound = coding.last_rank_before(keys[k - 1])
@@ -193,6 +199,19 @@ def _positions_kernel(order: Order, room: int, task: Task) -> None:
         unsorted.value = count.value > k
     for at in _cover(k):
         y[at] = coding.position_of(keys[at])
+
+
+def _pick_first(keys: Buffer, work: Buffer, k: Value) -> None:
+    """Writes the k lowest distinct keys over the first ones."""
+    last = Var(constant(0, "float64"))
+    for i in loop(0, k):
+        lowest = Var(splat(constant(math.inf, "float64"), 4 * lanes()))
+        for start in loop(0, keys.shape[0], 4 * lanes()):
+            group = keys[Span(start, 4 * lanes())]
+            lowest.value = minimum(where(group > last.value, group, math.inf), lowest.value)
+        work[i] = last.value = across(minimum, lowest.value)
+    for i in loop(0, k):
+        keys[i] = work[i]
 
 
 VALUES = Passes(Call, _values, None, _unsupported_reason, _slower_reason)

@@ -1,7 +1,7 @@
 """The forward pass. A team's members split the units, and meet after each matmul of the state.
 
-`gates` [teams, strips, gates, ROWS, width] holds the gates of a chunk of steps. `fed` [2, B, P] holds
-the state before and after a step, in turn, and `inner` [B, D] feeds a step's second matmul.
+`gates` [teams, strips, gates, ROWS, width] holds the gates of a chunk of steps. `fed` [2, B, P]
+holds the state before and after a step, in turn, and `inner` [B, D] feeds a step's second matmul.
 """
 
 import dataclasses

@@ -29,7 +29,7 @@ def packed(cpu: Cpu, weight: Array, size: int) -> Array:
 
 
 def multiply(left: Buffer, panel: Buffer, target: Buffer, start: Buffer | None = None) -> None:
-    """Writes `left @ panel + start` to `target`, which may be `start`. Rows are counted by `left`."""
+    """Writes `left @ panel + start` to `target`, which may be `start`. `left` gives the height."""
     tallest, count = tile_shape(ir.current().cpu)[0], index(left.shape[0])
     whole = count - count % tallest
     for row in loop(0, whole, tallest):

@@ -1,6 +1,6 @@
 """The matmuls that follow the loop of the backward pass. They read no padded step.
 
-Arrays of steps are [T, B, features], but for the input and its gradient, which are [B, T, features].
+Arrays of steps are [T, B, features], but the input and its gradient are [B, T, features].
 """
 
 import functools
@@ -22,7 +22,7 @@ from jaxops.llvm.recurrent.panels import multiply, nanoseconds, packed, strip_wi
 _PADDING = CACHE_LINE // 4  # Keeps the rows of a tile in different sets of the cache.
 # The steps of a task that finds the input's gradient.
 _STEPS = 96
-# A weight's gradient adds up so many steps at a time, in blocks of at most so many rows and columns.
+# A weight's gradient adds up so many steps at a time, in blocks of at most this side.
 _TERMS, _BLOCK = 128, 256
 
 
