@@ -181,7 +181,7 @@ def _likelihood_kernel(task: Task) -> None:
 
 def _likelihood(call: Call) -> list[Array]:
     def shapes(batch: int) -> Arrays:
-        results = {"total": (batch,)}
+        results: Arrays = {"total": (batch,)}
         if call.saving:
             by_step = call.log_probs.shape[1], batch, call.labels.shape[1] + 1
             results |= dict.fromkeys(_SHARES, by_step) | {"in blank": (batch,)}

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import Literal
 
 from jaxops.llvm.codegen.elementary import _polynomial, exp
 from jaxops.llvm.codegen.primitives import RULES
@@ -41,7 +39,7 @@ def _evaluate(closed: Any, inputs: Sequence[Value]) -> list[Value]:
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(x: Any) -> Value:
-        return constant(np.asarray(x.val), x.aval.dtype) if isinstance(x, Literal) else values[x]
+        return constant(x.val, x.aval.dtype) if hasattr(x, "val") else values[x]  # A literal.
 
     for eqn in jaxpr.eqns:
         operands = [read(x) for x in eqn.invars]

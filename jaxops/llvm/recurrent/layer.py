@@ -152,7 +152,7 @@ def _through_time(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any
 
     def run(batched: Arrays, shared: Arrays) -> Arrays:
         batch, steps, _ = batched["d_hidden"].shape
-        results = {name: batched[name] for name in ("d_h", "d_c") if name in batched}
+        results: Arrays = {name: batched[name] for name in ("d_h", "d_c") if name in batched}
         operands = {name: x for name, x in batched.items() if name not in results} | shared
         results |= {name: _floats(steps, batch, n) for name, n in by_step.items()}
         if shared["vectors"] is not None:
@@ -174,7 +174,7 @@ def _backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -
             d_weight_x, d_bias = summed(call.x, d, batch_first=True)
             of_inputs.append(d)
         if weight_h is not None:
-            d_weight_h, fed = summed(fed, d)[0], found.get("inner")
+            d_weight_h, fed = summed(fed, d)[0], found.get("inner", fed)
         d_stages.append(Stage(d_weight_x, d_weight_h, None if bias is None else d_bias))
     d_vectors = tuple(found["d_vectors"].sum(0)) if "d_vectors" in found else ()
     gradients = call.weight_gradients(d_stages, d_vectors)

@@ -1,5 +1,6 @@
 """Matmuls of a few rows with a weight that is packed as panels: strips of its columns."""
 
+import functools
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -54,8 +55,8 @@ def _tile(
                 for y, each in zip(right, own, strict=True):
                     each[i % copies].value = fma(x, y, each[i % copies].value)
     for r, own in enumerate(sums):
-        for span, (total, *others) in zip(columns, own, strict=True):
-            result = sum((x.value for x in others), total.value)
+        for span, each in zip(columns, own, strict=True):
+            result = functools.reduce(Value.__add__, (x.value for x in each))
             target[first + r, span] = result if start is None else result + start[first + r, span]
 
 
