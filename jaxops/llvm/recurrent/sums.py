@@ -4,7 +4,9 @@ Arrays of steps are [T, B, features], but the input and its gradient are [B, T, 
 """
 
 import functools
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -87,6 +89,25 @@ def weight_gradient(
     cpu: Cpu, lengths: Array, fed: Array, d: Array, batch_first: bool = False
 ) -> tuple[Array, Array]:
     """Returns the sums over the valid steps of `outer(fed, d)`, and of `d`."""
+
+    def formula(lengths: Array, fed: Array, d: Array) -> tuple[Array, Array]:
+        valid = (jnp.arange(len(d))[:, None] < lengths)[:, :, None]
+        fed, d = (jnp.where(valid, x, 0) for x in (fed.swapaxes(0, 1) if batch_first else fed, d))
+        return jnp.einsum("tbi,tbo->io", fed, d), d.sum((0, 1))
+
+    call = jax.custom_batching.custom_vmap(functools.partial(_by_kernel, cpu, batch_first))
+
+    @call.def_vmap
+    def _(size: int, mapped: Any, *arrays: Array) -> Any:
+        # XLA merges a sum over the examples into its matmul. A kernel would store each result.
+        return jax.vmap(formula, [0 if flag else None for flag in mapped])(*arrays), (True, True)
+
+    return call(lengths, fed, d)
+
+
+def _by_kernel(
+    cpu: Cpu, batch_first: bool, lengths: Array, fed: Array, d: Array
+) -> tuple[Array, Array]:
     (steps, batch, columns), rows = d.shape, fed.shape[2]
     width = strip_width(cpu, columns)
     high = min(rows, _BLOCK)
