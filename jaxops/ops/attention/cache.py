@@ -14,6 +14,7 @@ from jaxops.core.casts import saturate
 from jaxops.core.dispatch import run
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.op import Layout, Op
+from jaxops.core.partitioning import may_be_auto_sharded
 from jaxops.core.tracing import compiled
 from jaxops.reference.attention import cache as reference
 
@@ -168,9 +169,10 @@ def _update_cache(
         return cache
     start = position if fits else arguments.clamp_positions(position, -count, room)
     operands = {"cache": cache, "update": saturate(update, cache.dtype), "position": start}
-    if jax.typeof(cache).sharding.spec[axis] is not None:
-        # What fits the cache need not fit one device's part of it.
-        operands["times"], fits = jnp.arange(room, dtype=jnp.int32), False
+    split = jax.typeof(cache).sharding.spec[axis] is not None
+    if split or may_be_auto_sharded([cache]):
+        operands["times"] = jnp.arange(room, dtype=jnp.int32)
+    fits &= not split  # What fits the cache need not fit one device's part of it.
     return run(_UPDATE, "update_cache", operands, implementation, axis=axis, fits=fits)[0]
 
 
