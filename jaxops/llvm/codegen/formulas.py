@@ -29,7 +29,8 @@ def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     """Takes and returns pytrees of vectors of one length. The function sees scalars."""
     leaves = jax.tree.leaves(arguments)
     scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), arguments)
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*scalars)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # Not the caller's.
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*scalars)
     results = (splat(y, leaves[0].length) for y in _evaluate(closed, leaves))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
