@@ -32,8 +32,9 @@ def best_path(
 def _largest(x: Array, axis: int) -> Array:
     if x.shape[axis] > 16:
         return x.max(axis)
-    # XLA:CPU takes several times longer to reduce so short an axis.
-    return functools.reduce(jnp.maximum, jnp.unstack(x, axis=axis))
+    # On so short an axis, XLA:CPU's own maximum takes several times longer.
+    lowest = x.dtype.type(-jnp.inf)
+    return lax.reduce(x, lowest, lambda a, b: jnp.where((a > b) | (a != a), a, b), (axis,))
 
 
 def best_paths(
