@@ -5,12 +5,12 @@ import functools
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 
 import jaxops
-from jaxops import probes
+from jaxops import cpu_probes, probes
 from jaxops.core import verdict
 from jaxops.core.backends import BACKENDS, Implementation
 from jaxops.core.cpu import target_cpu
@@ -33,13 +33,17 @@ def info() -> int:
     print(f"processor: {_processor()}", flush=True)
 
     rows = [("call", "dtype", "implementation", "passed over")]
-    for family in probes.families().values():
+    for family in _families().values():
         for probe in family():
             choice = probes.choice(probe, preferred_implementation())
             reasons = (f"{name}: {reason}" for name, reason in choice.passed_over.items())
             rows.append((probe.label, probe.dtype, choice.implementation, "; ".join(reasons)))
     print("\n" + format_table(rows))
     return 0
+
+
+def _families() -> Mapping[str, Callable[[], Iterator[Probe]]]:
+    return {**probes.families(), **cpu_probes.families()}
 
 
 def _processor() -> str:
@@ -53,7 +57,7 @@ def _processor() -> str:
 def check() -> int:
     """Compares each back end that this machine can run with the reference, and renews verdicts."""
     passed = True
-    for family, own in probes.families().items():
+    for family, own in _families().items():
         expected = [(x, functools.cache(lambda x=x: probes.results(x, "reference"))) for x in own()]
         # XLA comes first, so that the reference does not run on a kernel's record.
         for name in reversed([name for name in BACKENDS if name != "reference"]):

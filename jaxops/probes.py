@@ -49,9 +49,6 @@ def families() -> Mapping[str, Callable[[], Iterator[Probe]]]:
         "cumulative sum": _cumulative_sum,
         "cross-entropy": _cross_entropy,
         "normalization": _normalization,
-        "linear": _linear,
-        "linear attention": _linear_attention,
-        "experts": _experts,
     }
 
 
@@ -175,45 +172,6 @@ def _cross_entropy() -> Iterator[Probe]:
 def _normalization() -> Iterator[Probe]:
     yield Probe("layer_norm", jaxops.layer_norm, [(70, 768), (768,), (768,)], "float32")
     yield Probe("rms_norm", jaxops.rms_norm, [(70, 4096), (4096,)], "bfloat16")
-
-
-def _linear() -> Iterator[Probe]:
-    def quantized(x: jax.Array, weight: jax.Array, **keywords: Any) -> Any:
-        return jaxops.linear(x, jaxops.quantize_weight(weight, "int4", **keywords), **keywords)
-
-    flax = functools.partial(jaxops.linear, inputs_first=True)
-    yield Probe("linear", jaxops.linear, [(7, 300), (101, 300)], "bfloat16", gradients=False)
-    yield Probe("linear, inputs first", flax, [(1, 300), (300, 101)], "float32", gradients=False)
-    yield Probe("linear, int4", quantized, [(5, 160), (101, 160)], "bfloat16")
-    loss = functools.partial(jaxops.linear_cross_entropy, labels=np.arange(70) * 977 % 500)
-    yield Probe("linear_cross_entropy", loss, [(70, 50), (500, 50)], "float32")
-
-
-def _linear_attention() -> Iterator[Probe]:
-    def delta_rule(q: Any, k: Any, v: Any, gate: Any, beta: Any, **keywords: Any) -> Any:
-        gates: Any = {"log_decay": -jnp.square(gate) / 8, "beta": jax.nn.sigmoid(beta)}
-        packing: Any = {"lengths": [70, 41], "segment_ids": np.arange(70) // 50}
-        return jaxops.linear_attention(q, k / 8, v, **gates, **packing, **keywords)
-
-    def mamba(q: Any, k: Any, v: Any, state: Any, **keywords: Any) -> Any:
-        return jaxops.linear_attention(q, k, v, log_decay=-0.25, initial_state=state, **keywords)
-
-    heads = [(2, 70, 1, 20), (2, 70, 1, 20), (2, 70, 2, 44)]
-    gates = [(2, 70, 2, 20), (2, 70, 2)]
-    yield Probe("linear attention, delta rule", delta_rule, [*heads, *gates], "float32")
-    yield Probe("linear attention, a state", mamba, [*heads, (2, 2, 20, 44)], "bfloat16")
-
-
-def _experts() -> Iterator[Probe]:
-    def quantized(x: Any, weight: Any, **keywords: Any) -> Any:
-        weight = jaxops.quantize_weight(weight, "int4", implementation="reference")
-        return jaxops.expert_linear(x, weight, np.array([5, -1, 0]), **keywords)
-
-    routed = functools.partial(jaxops.expert_linear, experts=np.arange(140).reshape(70, 2) % 5 - 1)
-    ragged = functools.partial(jaxops.ragged_dot, group_sizes=np.array([9, 0, 20]))
-    yield Probe("expert_linear", routed, [(70, 1, 90), (3, 101, 90)], "bfloat16")
-    yield Probe("expert_linear, int4", quantized, [(160,), (6, 101, 160)], "float32")
-    yield Probe("ragged_dot", ragged, [(33, 90), (3, 90, 101)], "float32")
 
 
 def choice(probe: Probe, first: Implementation | None = None) -> Choice:

@@ -302,9 +302,9 @@ def check_program(name, dtype, place=lambda arrays: arrays, helper=lambda op: op
     for kind in (forward, lambda op, *xs: program(op, producer, *xs)):
         mine, theirs = (compiled(functools.partial(kind, op)) for op in (ours, stock))
         used, usual = (p.memory_analysis().temp_size_in_bytes for p in (mine, theirs))
-        # A fold leaves up to a quarter of a float32 input.
+        # Partial results may take up to a quarter of a float32 input.
         copies = 0.25 + (EXTRA_COPIES.get(name, 0) if jax.__version_info__ < (0, 12) else 0)
-        copies += name == "sort"  # docs/order.md owns up to it.
+        copies += name == "sort"  # It sorts a copy, as integers.
         if name in ("softmax", "layer_norm", "rms_norm"):  # A kernel's input and result are stored.
             copies += jnp.dtype(dtype).itemsize / 2
         assert used <= 1.25 * usual + copies * 4 * rounded.size, (used, usual)

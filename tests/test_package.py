@@ -116,7 +116,7 @@ def test_info(capsys):
 
 def only_probe(monkeypatch, function):
     probe = probes.Probe("the probe", function, [(4, 8)], "float32")
-    monkeypatch.setattr(probes, "families", lambda: {"softmax": lambda: [probe]})
+    monkeypatch.setattr(command_line, "_families", lambda: {"softmax": lambda: [probe]})
 
 
 def test_info_says_why_there_are_no_cpu_kernels(monkeypatch, capsys):
@@ -136,7 +136,7 @@ def test_check_passes_and_runs_every_cpu_kernel(monkeypatch, capsys):
     )
     jax.clear_caches()
     assert command_line.main(["check"]) == 0
-    count = sum(len(list(family())) for family in probes.families().values())
+    count = sum(len(list(family())) for family in command_line._families().values())
     assert len(re.findall(r"xla +error .* ok", capsys.readouterr().out)) == count
     source = "".join(path.read_text() for path in ROOT.glob("jaxops/llvm/**/*.py"))
     assert ran >= set(re.findall(r'\blaunch\(\s*"(\w+)"', source)) > {"attention"}

@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxops.core.sharding import (
     Function,
@@ -78,7 +78,11 @@ def on_auto_shards(function: Function, signature: Signature, whole: Any) -> Func
         def shardings(labels: Sequence[Labels]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, spec) for spec in specs_of(labels, split))
 
-        local = summing_shards(function, signature, split)
+        def local(*shards: Array) -> Sequence[Array]:
+            # Under the user's Explicit mesh, a new array would get a sharding that XLA cannot run.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return summing_shards(function, signature, split)(*shards)
+
         return mesh, local, shardings(signature.results), shardings(signature.operands)
 
     # `custom_partitioning` refuses a function with array constants, unless a `jit` holds them.

@@ -1,4 +1,4 @@
-"""Every constant that is tuned to a CPU, with its reason. None shapes another device's program."""
+"""Every constant that tunes an XLA form to a CPU, with its reason. Other devices use none."""
 
 import functools
 import math
@@ -10,9 +10,6 @@ from jaxops.core import cpu
 
 # The machine.
 
-# The float32 numbers in a 256-bit vector.
-LANES = 8
-PAGE_BYTES = 4096
 # An earlier XLA converts all of a bfloat16 array to gather from it or scatter into it.
 XLA_INDEXES_BFLOAT16 = jax.__version_info__ >= (0, 11)
 
@@ -53,7 +50,7 @@ WIDEST_SLOPED_FORWARD = 512
 WIDEST_BACKWARD = 1024
 # Each tile copies and packs its keys, which wants long tiles. At the edge of its range it computes
 # logits only to hide them, which wants tiles well short of the range. So these are the rows of a
-# tile where every query sees every key, where the range is level or very long, and otherwise, by
+# tile where every query sees every key, where all queries share a range or it is very long, and otherwise, by
 # the most keys that a query sees.
 UNMASKED_TILE, LEVEL_TILE = 1024, 512
 SLOPED_TILES = {512: 128, 4096: 256}
@@ -66,64 +63,30 @@ SHORTEST_TILE = 128
 NARROW_WINDOW, NARROW_HEADS, NARROW_TILE = 512, 8, 64
 # The keys in a chunk: enough to repay a step, and few enough for its logits to stay in cache.
 SHORTEST_CHUNK, LONGEST_CHUNK = 256, 512
-# With fewer rows than this, a product reuses each key too little to hide the cost of reading it.
+# With fewer rows than this, a matmul reuses each key too little to hide the cost of reading it.
 DECODING_ROWS = 32
 # Decoding in place adds slices of the cache. LLVM vectorizes a narrower slice badly, and each is a
 # stream of loads, of which more outrun the prefetcher.
 FEWEST_COLUMNS, MOST_SLICES = 32, 8
-# The sums that this begins are written in order, so they may be this many times a copy's size.
+# Its partial sums are written sequentially, so they may be this many times a copy's size.
 BEGUN_SUMS = 2
 # A step of decoding that reads fewer numbers than this is too small for XLA to share it evenly
 # among its threads. It then takes so many keys at a time, for as long as there are that many.
 SMALL_DECODING_STEP, LONG_DECODING_CHUNK = 2**19, 1024
 # A packed batch's tiles of queries, each with the most queries of a sequence that it serves: for
-# decoding, for a few guessed tokens, and for a prompt. Each is one more loop to compile.
+# decoding, for speculative tokens, and for a prompt. Each is one more loop to compile.
 PAGED_TILES = ((1, 1), (16, 48), (128, math.inf))
 # A server's sequences are often shorter than the usual chunk, and each takes its own steps.
 PAGED_DECODING_CHUNK = 128
 
-# Caches and sampling.
-
-# A call to the host takes as long as XLA takes to convert this many float8 numbers and back.
-SMALLEST_HOST_WRITE = 2**15
-# So many of a row's largest logits settle the usual values of top_k, and a confident row's top_p.
-SHORTLIST = 65
-
-# Folds.
+# Reductions.
 
 # Below this many elements a call costs more than its reduction, and the formula compiles faster.
 SMALLEST_TUNED = 2**12
-# Each part of a fold is a stream of loads. Beyond 16 the prefetcher loses track of them, and parts
-# that lie a multiple of the page size apart evict each other from an 8-way cache sooner still.
-PARTS, ALIASED_PARTS = 16, 12
-# XLA stores an input rather than repeat its code in more parts than this.
-COMPUTED_PARTS = 15
-# Parts shorter than this end before the prefetcher has caught up with them.
-STREAM_BYTES = 2 * PAGE_BYTES
-# Interleaved parts make one stream, so only compile time limits their number.
-INTERLEAVED_PARTS = 32
 
-# Order and scans.
+# Sliding windows.
 
-# A top-k looks first at the maxima of blocks. XLA's maximum of a longer one is not vectorized, and
-# a shorter one leaves too many.
-TOP_K_BLOCKS = (32, 16, 8)
-# A prefix sum over so many elements is written out, as that many loads for each result.
-SCANNED_BLOCK = 8
-# A loop takes rows of at least this many elements one at a time, in a single pass.
-SCANNED_ROW = 512
-
-# Sequences.
-
-# Projecting all of a recurrent layer's inputs first is faster until the result outgrows the cache.
-MOST_PROJECTED_BYTES = 2**24
-# The products outside a recurrent layer's loop are compiled for so many lengths, of which the
-# longest sequence chooses one. On fewer steps there is too little to skip.
-BULK_LENGTHS, FEWEST_SKIPPED_STEPS = 8, 16
-# Up to this many tags, Viterbi's maximum over previous tags is written out as elementwise maxima.
-# They fuse into one vectorized loop, whose compile time grows with the number of tags.
-UNROLLED_TAGS = 64
-# With fewer slots a sliding window gains little from matrix products, and the sorted copies that
+# With fewer slots a sliding window gains little from matmuls, and the sorted copies that
 # they need outweigh the scores.
 BANDED_SLOTS = 16
 

@@ -24,7 +24,7 @@ _EXP2 = (0.00186713103, 0.00901702829, 0.0557999146, 0.24016445, 0.693151312, 1.
 _ATANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = fma(x, coefficients[0], coefficients[1])
     for coefficient in coefficients[2:]:
         result = fma(x, result, coefficient)
@@ -46,7 +46,7 @@ def exp(x: Value) -> Value:
 
 def _exp_in_range(x: Value) -> Value:
     r, half_scale = _reduced(x)
-    return _polynomial(r, [2 * c for c in (*_EXPM1_SHORT, 1)]) * half_scale
+    return polynomial(r, [2 * c for c in (*_EXPM1_SHORT, 1)]) * half_scale
 
 
 def softmax_exp(x: Value) -> Value:
@@ -57,11 +57,11 @@ def softmax_exp(x: Value) -> Value:
         shifted = fma(x, 1 / math.log(2), _ROUNDER + 126)
         fraction = fma(x, 1 / math.log(2), (_ROUNDER + 126) - shifted)
         series = [2 * c * math.log(2) ** (5 - i) for i, c in enumerate((*_EXPM1_SHORT, 1))]
-        return _polynomial(fraction, series) * (shifted.view("int32") << 23).view("float32")
+        return polynomial(fraction, series) * (shifted.view("int32") << 23).view("float32")
     power = x * (1 / math.log(2))
     # One instruction takes the fraction above the floor, and one multiplies by 2**floor.
     fraction = _avx512("reduce", power, ("i32", "9"))
-    return _avx512("scalef", _polynomial(fraction, _EXP2), (power.type, power.name))
+    return _avx512("scalef", polynomial(fraction, _EXP2), (power.type, power.name))
 
 
 def _avx512(name: str, x: Value, second: tuple[str, str]) -> Value:
@@ -73,7 +73,7 @@ def _avx512(name: str, x: Value, second: tuple[str, str]) -> Value:
 def expm1(x: Value) -> Value:
     """Returns e**x - 1 within 3e-7."""
     r, half_scale = _reduced(clip(x, -80.0, 89.0))
-    series = r * _polynomial(r, _EXPM1_LONG)
+    series = r * polynomial(r, _EXPM1_LONG)
     return where(abs(x) < 1e-30, x, 2 * fma(series, half_scale, half_scale - 0.5))
 
 
@@ -95,7 +95,7 @@ def log(x: Value) -> Value:
     shifted = x.view("int32") - lowest
     n, f = (shifted >> 23).astype("float32"), ((shifted & 0x7FFFFF) + lowest).view("float32") - 1
     s = f / (2 + f)
-    rest = s * (s * s * _polynomial(s * s, _ATANH) - f)
+    rest = s * (s * s * polynomial(s * s, _ATANH) - f)
     result = fma(n, _LN2_HIGH, f + fma(n, _LN2_LOW, rest))
     result = where(x < math.inf, where(x < 0, math.nan, result), x)
     return where(abs(x) < 2.0**-126, -math.inf, result)

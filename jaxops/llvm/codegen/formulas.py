@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxops.llvm.codegen.elementary import _polynomial, exp
+from jaxops.llvm.codegen.elementary import exp, polynomial
 from jaxops.llvm.codegen.primitives import RULES
 from jaxops.llvm.codegen.values import Value, clip, constant, splat
 
@@ -18,7 +18,7 @@ def tanh(x: Value) -> Value:
     """Is within 5e-7, also near 0, and has half the latency of `elementary.tanh`."""
     x = clip(x, -10.0, 10.0)  # The fit is above 1 there.
     square = x * x
-    return clip(x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW), -1.0, 1.0)
+    return clip(x * polynomial(square, _TANH_ABOVE) / polynomial(square, _TANH_BELOW), -1.0, 1.0)
 
 
 # The steps of a recurrence wait for one another, so latency counts.

@@ -67,7 +67,7 @@ class Task:
     def publish(self, progress: Index) -> None:
         """Tells later tasks how far this one has come. It starts at 0, and must not fall."""
         self.is_ordered = True
-        _store(self._job, _PROGRESS + self.number, progress)
+        store_word(self._job, _PROGRESS + self.number, progress)
 
     def wait(self, progress: Index, matters: Callable[[Value], Value | bool]) -> None:
         """Waits until each earlier task that `matters` has published `progress`, or has ended.
@@ -75,34 +75,38 @@ class Task:
         Tasks that add to one array in this order get the same bits in every run.
         """
         self.is_ordered, job = True, self._job
-        first = Var(_load(job, _UNFINISHED))
-        with while_(lambda: _load(job, _PROGRESS + first.value) == FINISHED):
+        first = Var(load_word(job, _UNFINISHED))
+        with while_(lambda: load_word(job, _PROGRESS + first.value) == FINISHED):
             first.value += 1
-        _store(job, _UNFINISHED, first.value)
+        store_word(job, _UNFINISHED, first.value)
         for other in loop(first.value, self.number):
-            with when(_load(job, _PROGRESS + other) < progress), when(matters(other)):
-                _wait_until(job, _PROGRESS + other, progress)
+            with when(load_word(job, _PROGRESS + other) < progress), when(matters(other)):
+                wait_until(job, _PROGRESS + other, progress)
 
 
-def _word(job: str, word: Index) -> str:
+def word_address(job: str, word: Index) -> str:
     return ir.offset(job, "i64", index(word).name)
 
 
-def _load(job: str, word: Index) -> Value:
-    return Value(ir.emit(f"load atomic i64, ptr {_word(job, word)} acquire, align 8"), "int64")
+def load_word(job: str, word: Index) -> Value:
+    return Value(
+        ir.emit(f"load atomic i64, ptr {word_address(job, word)} acquire, align 8"), "int64"
+    )
 
 
-def _store(job: str, word: Index, x: Index) -> None:
-    ir.do(f"store atomic {index(x)}, ptr {_word(job, word)} release, align 8")
+def store_word(job: str, word: Index, x: Index) -> None:
+    ir.do(f"store atomic {index(x)}, ptr {word_address(job, word)} release, align 8")
 
 
-def _add(job: str, word: int, x: Index) -> Value:
-    return Value(ir.emit(f"atomicrmw add ptr {_word(job, word)}, {index(x)} acq_rel"), "int64")
+def add_to_word(job: str, word: int, x: Index) -> Value:
+    return Value(
+        ir.emit(f"atomicrmw add ptr {word_address(job, word)}, {index(x)} acq_rel"), "int64"
+    )
 
 
-def _wait_until(job: str, word: Index, least: Index) -> None:
+def wait_until(job: str, word: Index, least: Index) -> None:
     rounds = Var(index(0))
-    with while_(lambda: _load(job, word) < least):
+    with while_(lambda: load_word(job, word) < least):
         for soon in branch(rounds.value < _YIELDS):
             ir.call(*(("sched_yield", "i32") if soon else ("usleep", "i32", ("i32", str(_SLEEP)))))
         rounds.value += 1
@@ -114,7 +118,8 @@ def _buffer(frame: str, side: str, position: int, name: str, like: Any) -> Buffe
     struct = ir.emit(f"load ptr, ptr {ir.offset(table, 'ptr', str(position))}")
     dims = ffi.read(struct, "Buffer", "dims")
     shape = tuple(
-        Value(ir.emit(f"load i64, ptr {_word(dims, i)}"), "int64") for i in range(len(like.shape))
+        Value(ir.emit(f"load i64, ptr {word_address(dims, i)}"), "int64")
+        for i in range(len(like.shape))
     )
     address = ffi.read(struct, "Buffer", "data")
     layout = shape, row_major(shape), tuple(like.shape)
@@ -156,19 +161,24 @@ def _write_task(kernel: Kernel, signature: Signature) -> Task:
         if module.cpu.checked:
             fault = Value(ir.emit(f"load i32, ptr {module.fault}"), "int32")
             with when(fault != 0):
-                _store("%job", _FAULT, fault)
+                store_word("%job", _FAULT, fault)
     return task
 
 
 def _write_workers(signature: Signature, task: Task) -> None:
     with ir.function("work", "void", "%job"):
         # A thread that starts after the call has returned finds no task, and reads only the job.
-        tasks, grain = _load("%job", _FRAME + 1), _load("%job", _FRAME + 2)
-        first, done = Var(_add("%job", _NEXT, grain)), Var(index(0))
+        tasks, grain = load_word("%job", _FRAME + 1), load_word("%job", _FRAME + 2)
+        first, done = Var(add_to_word("%job", _NEXT, grain)), Var(index(0))
         with when(first.value < tasks):
-            frame, number = ir.emit(f"load ptr, ptr {_word('%job', _FRAME)}"), ir.allocate("i64")
+            frame, number = (
+                ir.emit(f"load ptr, ptr {word_address('%job', _FRAME)}"),
+                ir.allocate("i64"),
+            )
             rows = _scratch(frame, signature)
-            row = ir.offset(rows.address, "i8", (_add("%job", _SLOTS, 1) * rows.shape[1]).name)
+            row = ir.offset(
+                rows.address, "i8", (add_to_word("%job", _SLOTS, 1) * rows.shape[1]).name
+            )
             excess = -Value(ir.emit(f"ptrtoint ptr {row} to i64"), "int64") & CACHE_LINE - 1
             scratch = ir.offset(row, "i8", excess.name)
             with while_(lambda: first.value < tasks):
@@ -179,11 +189,11 @@ def _write_workers(signature: Signature, task: Task) -> None:
                     ir.do(f"store {i}, ptr {number}")
                     ir.do(f"call void @task(ptr %job, ptr {frame}, ptr {scratch}, ptr {number})")
                     if task.is_ordered:
-                        _store("%job", _PROGRESS + i, FINISHED)
+                        store_word("%job", _PROGRESS + i, FINISHED)
                     done.value += 1
-                first.value = _add("%job", _NEXT, grain)
-            _add("%job", _DONE, done.value)
-    with ir.function("release", "void", "%job"), when(_add("%job", _OWNERS, -1) == 1):
+                first.value = add_to_word("%job", _NEXT, grain)
+            add_to_word("%job", _DONE, done.value)
+    with ir.function("release", "void", "%job"), when(add_to_word("%job", _OWNERS, -1) == 1):
         ir.call("free", "void", ("ptr", "%job"))
     with ir.function("helper", "void", "%job"):
         ir.do("call void @work(ptr %job)\ncall void @release(ptr %job)")
@@ -219,19 +229,19 @@ def _write_handler(name: str, signature: Signature, task: Task) -> None:
         job = ir.call("calloc", "ptr", ("i64", words.name), ("i64", "8"))
         with when(~_is_set(job)):
             _fail(f"the kernel {name} is out of memory")
-        ir.do(f"store ptr %frame, ptr {_word(job, _FRAME)}")
+        ir.do(f"store ptr %frame, ptr {word_address(job, _FRAME)}")
         for word, x in ((_FRAME + 1, sizes["tasks"]), (_FRAME + 2, sizes["grain"]), (_OWNERS, 1)):
-            _store(job, word, x)
+            store_word(job, word, x)
 
         slots, threads = index(_scratch("%frame", signature).shape[0]), ir.allocate("i64")
         with when(slots > 1), when(_succeeds("ThreadPool_NumThreads", num_threads=threads)):
             for _ in loop(1, minimum(slots, Value(ir.emit(f"load i64, ptr {threads}"), "int64"))):
-                _add(job, _OWNERS, 1)
+                add_to_word(job, _OWNERS, 1)
                 with when(~_succeeds("ThreadPool_Schedule", task="@helper", data=job)):
-                    _add(job, _OWNERS, -1)
+                    add_to_word(job, _OWNERS, -1)
         ir.do(f"call void @work(ptr {job})")
-        _wait_until(job, _DONE, sizes["tasks"])
-        fault = _load(job, _FAULT)
+        wait_until(job, _DONE, sizes["tasks"])
+        fault = load_word(job, _FAULT)
         ir.do(f"call void @release(ptr {job})")
         for i, buffer in enumerate(ir.current().accesses, 1):
             with when(fault == i):

@@ -13,7 +13,7 @@ from jax import Array
 from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import CACHE_LINE
 from jaxops.llvm.codegen.control import Var, loop, when, while_
-from jaxops.llvm.codegen.tasks import Task, _add, _load, _wait_until, _word
+from jaxops.llvm.codegen.tasks import Task, add_to_word, load_word, wait_until, word_address
 from jaxops.llvm.codegen.values import Value, index, where
 
 _WORDS = CACHE_LINE // 8
@@ -49,18 +49,18 @@ class Team:
         for i in loop(self.member, self.member + members):
             part = where(i < members, i, i - members)
             claims = (1 + part) * _WORDS
-            with when(_load(self._lines, claims) == phase), when(self._claim(claims, phase)):
+            with when(load_word(self._lines, claims) == phase), when(self._claim(claims, phase)):
                 first, end = (count * (part + n) // members for n in range(2))
                 for j in loop(first, end):
                     yield j if backwards is None else where(backwards, first + end - 1 - j, j)
-                _add(self._lines, 0, 1)
+                add_to_word(self._lines, 0, 1)
         done, polls = (phase + 1) * members, Var(index(0))
-        with while_(lambda: (_load(self._lines, 0) < done) & (polls.value < _POLLS)):
+        with while_(lambda: (load_word(self._lines, 0) < done) & (polls.value < _POLLS)):
             polls.value += 1
-        _wait_until(self._lines, 0, done)
+        wait_until(self._lines, 0, done)
         self._phase.value = phase + 1
 
     def _claim(self, word: Value, phase: Value) -> Value:
-        place = _word(self._lines, word)
+        place = word_address(self._lines, word)
         pair = ir.emit(f"cmpxchg ptr {place}, {phase}, {phase + 1} acq_rel acquire")
         return Value(ir.emit(f"extractvalue {{i64, i1}} {pair}, 1"), bool)

@@ -10,7 +10,6 @@ import pytest
 import jaxops
 from jaxops.core import opaque
 from jaxops.core.origin import Origin
-from jaxops.xla.reductions import folding
 from tests.programs import HELPERS
 from tests.support import assert_close, temporaries
 
@@ -50,21 +49,6 @@ def test_layer_norm_gradient_has_no_large_intermediate():
         return jax.vjp(jaxops.layer_norm, x, scale, bias)[1](dy)
 
     assert scratch_share(gradients, (8192, 1024), (8192, 1024), (1024,), (1024,)) < 0.25
-
-
-@pytest.mark.parametrize("n", [2, 17, 32, 100, 511, 513, 1000, 4099, 32768])
-def test_parts_hold_each_element_once_and_know_its_position(n):
-    @jax.jit
-    def cut(x):
-        parts = folding.cut(x, 0)
-        fresh = [True if part.fresh is None else part.fresh for part in parts]
-        return [(p.take(x), p.start + p.steps, f) for p, f in zip(parts, fresh, strict=True)]
-
-    parts = jax.device_get(cut(jnp.arange(n)))
-    assert all((elements == positions).all() for elements, positions, _ in parts)
-    assert (np.diff([elements for elements, _, _ in parts], axis=0) > 0).all()
-    fresh = [elements[np.broadcast_to(flags, elements.shape)] for elements, _, flags in parts]
-    assert sorted(np.concatenate(fresh).tolist()) == list(range(n))
 
 
 def test_code_for_other_devices_agrees_with_the_code_for_the_cpu(rng, monkeypatch):
