@@ -221,7 +221,7 @@ OPS = {
     ),
     "update_cache": (
         lambda x: jaxops.update_cache(x, -x[:, :3], 5, axis=1),
-        lambda x: x.at[:, 5:8].set(-x[:, :3]),
+        lambda x: lax.dynamic_update_slice_in_dim(x, -x[:, :3], 5, 1),
     ),
     "write_pages": (
         lambda x: jaxops.write_pages(x, -x[0, :3], np.array([5, -1, 7])),

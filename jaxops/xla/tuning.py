@@ -50,8 +50,8 @@ WIDEST_SLOPED_FORWARD = 512
 WIDEST_BACKWARD = 1024
 # Each tile copies and packs its keys, which wants long tiles. At the edge of its range it computes
 # logits only to hide them, which wants tiles well short of the range. So these are the rows of a
-# tile where every query sees every key, where all queries share a range or it is very long, and otherwise, by
-# the most keys that a query sees.
+# tile where every query sees every key, where all share a range or it is very long, and otherwise,
+# by the most keys that a query sees.
 UNMASKED_TILE, LEVEL_TILE = 1024, 512
 SLOPED_TILES = {512: 128, 4096: 256}
 # The same for a mask function, of which nothing is known but that it may hide blocks.

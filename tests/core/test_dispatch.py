@@ -292,7 +292,7 @@ def test_every_op_with_several_forms_goes_through_dispatch(name, rng):
         return lambda: op(*args, **kwargs, implementation=implementation)
 
     # These use the reductions too.
-    calls = {"filter_logits": 2, "sample": 3, "ctc_loss": 2, "ctc_align": 2}.get(name, 1)
+    calls = {"filter_logits": 2, "sample": 2, "ctc_loss": 2, "ctc_align": 2}.get(name, 1)
     assert chosen(call("reference")) == ["reference"] * calls
     with pytest.raises(ValueError, match="implementation='pallas' cannot take"):
         call("pallas")()

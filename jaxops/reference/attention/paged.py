@@ -80,7 +80,7 @@ def _as_plain_batch(starts: Array, tokens: Any) -> tuple[Array, Array]:
     length there are fewer than two tiles for each, however uneven they are.
     """
     batch = starts.shape[0] - 1
-    length, number = (tokens + batch - 1) // batch, 2 * batch - 1
+    length, number = (tokens + batch - 1) // batch, 2 * batch
     if not jax.export.is_symbolic_dim(length):
         number = (tokens + batch * (length - 1)) // length
     sequence, first, count = tiles_of(starts, starts[1:] - starts[:-1], length, number)
