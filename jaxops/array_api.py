@@ -1,9 +1,9 @@
-"""A namespace for the Python Array API standard that can also stand in for `jax.numpy`.
+"""A Python Array API namespace that is also a drop-in replacement for `jax.numpy`.
 
-Its reductions, sorts and running totals are jaxops's, with the arguments of `jax.numpy`. A call
-with an argument that only `jax.numpy` knows, such as `initial`, goes there. So does every other
-name. `x.__array_namespace__()` still gives `jax.numpy`, so pass this module to code that should
-use it.
+Its reductions, sorts and cumulative sums come from jaxops, and accept `jax.numpy`'s arguments. A
+call with an argument that only `jax.numpy` has, such as `initial`, falls back to `jax.numpy`. All
+other names come from `jax.numpy`. `x.__array_namespace__()` still returns `jax.numpy`, so pass this
+module explicitly to code that should use it.
 
 Example:
     >>> import jaxops.array_api as xp
@@ -105,7 +105,7 @@ def cumulative_prod(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Array:
-    """Returns running products. Unlike `jax.numpy`, it widens integers as the standard asks."""
+    """Returns the cumulative product. Unlike `jax.numpy`, it widens integers per the standard."""
     dtype = _total_dtype(jnp.result_type(x)) if dtype is None else dtype
     return jnp.cumulative_prod(x, axis=axis, dtype=dtype, include_initial=include_initial)
 

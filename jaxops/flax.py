@@ -1,4 +1,4 @@
-"""An `attention_fn` for Flax's attention modules. It imports no Flax."""
+"""An `attention_fn` for Flax's attention modules. This module does not import Flax."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from jaxops.ops.attention.validation import read_arguments, read_bias, read_mask
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
-# Dropout, the layout and the cache are Flax's.
+# Flax controls dropout, the layout and the cache.
 _OPTIONS = {"bias", "mask", *AttentionOptions.__annotations__} - {
     "dropout_rate",
     "dropout_key",
@@ -51,13 +51,13 @@ def attention_fn(
     einsum_dot_general: Any = None,
     **options: Any,
 ) -> Array:
-    """Stands in for the `dot_product_attention` of `flax.nnx` and `flax.linen`.
+    """A drop-in replacement for `dot_product_attention` in `flax.nnx` and `flax.linen`.
 
-    The arguments are Flax's. A mask of any type is true where it is not zero. The softmax is
-    always at least float32. A query that sees no key gives 0, where Flax gives the mean value, and
-    the dropout mask is not the one that Flax draws from the same key. With `module`, as under
-    `sow_weights=True`, the weights are computed a second time, whole, and sown. `input_positions`
-    is for a rotary embedding that wraps this function, and has no effect here.
+    It takes Flax's arguments. A mask of any dtype is true where it is nonzero. The softmax is
+    always at least float32. A fully masked query outputs 0, where Flax outputs the mean of the
+    values. The dropout mask differs from the one that Flax draws from the same key. With `module`,
+    as under `sow_weights=True`, the full attention weights are computed a second time and sown.
+    `input_positions` is for a rotary embedding that wraps this function, and has no effect here.
 
     Args:
         **options: more options of `jaxops.dot_product_attention`. Bind them with
@@ -106,13 +106,13 @@ def attention_fn(
 def make_attention_fn(**options: Any) -> Callable[..., Array]:
     """Returns an `attention_fn` with options of `jaxops.dot_product_attention` bound.
 
-    They join what Flax passes: attention is causal if either says so, masks intersect, and biases
-    add. Dropout stays Flax's.
+    The options are combined with Flax's: attention is causal if either sets `is_causal`, masks are
+    intersected, and biases are added. Flax still controls dropout.
 
-    Flax decodes with one query and a mask over its whole cache, and does not pass the position. A
-    causal mask needs none. A window does, and raises `ValueError` unless `query_offset="from_mask"`
-    is bound too. The query then stands at the last key that the mask shows, which is right unless a
-    mask of your own hides the newest token.
+    Flax decodes with one query and a mask over its whole cache, and does not pass the position.
+    Causal masking does not need the position, but a window does, and raises `ValueError` unless
+    `query_offset="from_mask"` is bound too. The query's position is then taken to be that of the
+    last unmasked key, which is correct unless your own mask excludes the newest token.
 
     Example:
         >>> from flax import nnx
@@ -148,7 +148,7 @@ def _joined(
 
 
 def _placement(options: dict[str, Any], decoding_mask: Array | None) -> dict[str, Any]:
-    """Returns the options that say where the queries stand. Flax starts at the first key."""
+    """Returns the options that give the queries' positions. Flax starts at the first key."""
     offset = options.get("query_offset")
     from_mask = isinstance(offset, str) and offset == _FROM_MASK
     if offset is not None and not from_mask:
@@ -168,7 +168,7 @@ def _placement(options: dict[str, Any], decoding_mask: Array | None) -> dict[str
 
 
 def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
-    """Takes whatever `lax.dot_general` does."""
+    """Converts any `precision` that `lax.dot_general` accepts."""
     if precision is None:
         return contextlib.nullcontext()
     if isinstance(precision, lax.DotAlgorithm):
@@ -177,7 +177,7 @@ def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
         precision = precision.name
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         return jax.default_matmul_precision("default" if precision == "DEFAULT" else precision)
-    # Of one for each operand, the higher serves both.
+    # Given one precision per operand, use the higher for both.
     each = precision if isinstance(precision, tuple | list) else [precision]
     highest = max(map(lax.Precision, each), key=lambda p: p.value)
     return jax.default_matmul_precision(highest.name.lower())

@@ -118,11 +118,11 @@ def get_kernel(
     """Returns the public op called `name`.
 
     Args:
-        name: one of `list_kernels()` in any case, a `KernelType`, or a name that upstream uses,
-            such as "relu" or "cudnnReduceTensor". The op still takes its own arguments: Paddle's
-            "linear_chain_crf" finds `crf_log_likelihood`, whose result has the other sign.
-        implementation: binds the op's argument of that name. An op without one is plain JAX, which
-            serves as "xla" and "reference" alike, and has no kernel.
+        name: a name from `list_kernels()` (case-insensitive), a `KernelType`, or an upstream name
+            such as "relu" or "cudnnReduceTensor". The op keeps its jaxops signature: Paddle's
+            "linear_chain_crf" finds `crf_log_likelihood`, whose result has the opposite sign.
+        implementation: binds the op's `implementation` argument. An op without that argument is
+            plain JAX with no kernel, and accepts "xla" or "reference".
 
     Raises:
         ValueError: for an unknown name. The message lists the nearest ones.

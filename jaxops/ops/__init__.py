@@ -1,1 +1,1 @@
-"""What each op means: its documentation, validation, canonical form and implementations."""
+"""The public ops: their documentation, validation, canonical form and implementations."""

@@ -101,8 +101,9 @@ def crf_decode(
         score(y) = start[y[0]] + sum(emissions[t, y[t]]) + sum(transitions[y[t-1], y[t]])
                    + end[y[-1]]
 
-    A score of -inf forbids. Ties take the lowest tag, from the last step back. The score is at
-    least float32. Its gradient counts the uses of each term on the path returned.
+    A score of -inf forbids a tag or transition. Ties resolve to the lowest tag, choosing from the
+    last step backward. The score is at least float32. Its gradient with respect to each term is the
+    number of times that the returned path uses that term.
 
     Args:
         emissions: [..., T, N] for N tags.
@@ -110,15 +111,15 @@ def crf_decode(
         start: [N], zeros by default.
         end: [N], zeros by default.
         lengths: [...]. Later steps are masked.
-        mask: boolean, broadcast to [..., T]. A step where it is false is skipped as if it were cut
-            out, wherever it lies and even if it holds NaN.
-        n_best: asks for so many paths, the best first: `tags` [..., n, T] and `score` [..., n].
-            Where there are fewer, the rest have tags of -1 and score -inf.
-        implementation: the back end to use; by default the fastest that can take the call.
+        mask: boolean, broadcast to [..., T]. A step where it is false is skipped as if it were
+            removed from the sequence, at any position and even if it holds NaN.
+        n_best: returns the top n paths, best first, as `tags` [..., n, T] and `score` [..., n]. If
+            there are fewer than n paths, the rest have tags of -1 and score -inf.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
-        `tags` [..., T], -1 at masked steps, and `score` [...]. An empty sequence scores 0, and one
-        in which every path is forbidden -inf.
+        `tags` [..., T], -1 at masked steps, and `score` [...]. The score is 0 for an empty
+        sequence, and -inf if every path is forbidden.
 
     Example:
         >>> emissions = jnp.array([[2.0, 0.0], [0.0, 1.0], [0.0, 0.5]])
@@ -150,8 +151,8 @@ def crf_log_likelihood(
 ) -> Array:
     """Returns the log-probability of `tags`: score(tags) - log(sum over y of exp(score(y))).
 
-    The score and the other arguments are those of `crf_decode`. The gradient needs memory in
-    proportion to `emissions`.
+    The score and the other arguments are as in `crf_decode`. The gradient needs memory proportional
+    to the size of `emissions`.
 
     Args:
         tags: integers [..., T] from 0 to N - 1; anything at masked steps. A concrete tag out of
@@ -212,11 +213,11 @@ def crf_marginals(
 ) -> Array:
     """Returns the probability of each tag at each step, by the forward-backward algorithm.
 
-    A path has probability in proportion to exp(score). The score and the arguments are those of
+    A path's probability is proportional to exp(score). The score and the arguments are as in
     `crf_decode`.
 
     Returns:
-        [..., T, N], of the type of `emissions`. It is 0 at masked steps, and throughout a sequence
+        [..., T, N], of the dtype of `emissions`. It is 0 at masked steps, and throughout a sequence
         in which every path is forbidden.
 
     Example:
@@ -286,7 +287,7 @@ def _crf(
     implementation: Implementation | None,
     count: int | None = None,
 ) -> Sequence[Array]:
-    """Runs `task` on one batch axis, with no optional score, no NaN in padding and some step."""
+    """Runs `task` with one batch axis, all scores filled in, finite padding and T >= 1."""
     shape, dtype = scores.emissions.shape, scores.emissions.dtype
     if task is not _marginals:  # A score grows with the length; a probability does not.
         dtype = accumulation_dtype(dtype)
@@ -300,7 +301,7 @@ def _crf(
             valid &= within_lengths(lengths, steps)
         emissions = jnp.where(valid[:, :, None], emissions, 0).astype(wide)
         shared = [jnp.zeros(n, wide) if x is None else x.astype(wide) for x in shared]
-        if steps == 0:  # One masked step stands in for none.
+        if steps == 0:  # An empty time axis is replaced by one masked step.
             emissions, valid, tags = jax.tree.map(
                 lambda x: jnp.zeros((x.shape[0], 1, *x.shape[2:]), x.dtype),
                 (emissions, valid, tags),
@@ -339,7 +340,7 @@ def _decode(
 
 
 def _along_path(score: Array, scores: _Scores, valid: Array, tags: Array) -> Array:
-    """Returns `score`, which is known already. Only its derivative needs the path's terms."""
+    """Returns the precomputed `score`. The path's terms are only needed for its derivative."""
 
     @with_current_settings
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -372,7 +373,7 @@ def _log_likelihood(
         _SUMMED_PATHS, "crf_log_likelihood", operands, implementation, marginals=False
     )
     rest = jnp.where(valid.any(1), rest, 0)
-    # Step by step, since the two totals grow with length and their difference need not.
+    # Subtract at each step, since both totals grow with the length and their difference need not.
     terms = _step_scores(scores, valid, jnp.clip(tags, 0, n - 1)) - shifts
     # Where every path is forbidden the terms sum to -inf, and that is the result.
     result = terms.sum(1) - jnp.where(rest == -jnp.inf, 0, rest)
@@ -387,7 +388,7 @@ def _marginals(
 
 
 def _centred(scores: _Scores) -> _Scores:
-    """Takes out each step's largest emission, which changes no probability and saves digits."""
+    """Subtracts each step's largest emission, which keeps the probabilities and gains precision."""
     return scores._replace(emissions=scores.emissions - finite_max(scores.emissions, axis=2))
 
 

@@ -73,7 +73,7 @@ class CTCAlignResult(NamedTuple):
 
 
 class CTCDecodeResult(NamedTuple):
-    """The labels, filled up with -1, and their number."""
+    """The decoded labels, padded with -1, and their count."""
 
     labels: Array
     count: Array  # type: ignore[assignment]
@@ -97,17 +97,18 @@ def ctc_loss(
     zero_infinity: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns minus the log-probability of the labels, summed over all their alignments.
+    """Returns the negative log-probability of the labels, summed over all their alignments.
 
     Args:
-        logits: [..., T, C]. They are normalized here, so log-probabilities serve too.
-        labels: integers [..., U]. One that is the blank or out of range raises if it is concrete,
-            and gives NaN if it is traced.
+        logits: [..., T, C]. The op applies log-softmax, so log-probabilities are also accepted.
+        labels: integers [..., U]. A label that is the blank or out of range raises an error if it
+            is concrete, and gives NaN if it is traced.
         lengths: [...]. Later steps have no effect, even if they hold NaN.
         label_lengths: [...]. Later labels may be anything.
         blank: the class of the blank. A negative one counts from the end.
-        zero_infinity: whether labels that cannot fit give 0 and not inf. They have no gradient.
-        implementation: the back end to use; by default the fastest that can take the call.
+        zero_infinity: whether labels that cannot be aligned within the sequence have a loss of 0
+            instead of inf. Their gradient is zero either way.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         [...], at least float32. Nothing is averaged.
@@ -135,13 +136,13 @@ def ctc_align(
     blank: int = 0,
     implementation: Implementation | None = None,
 ) -> CTCAlignResult:
-    """Finds the likeliest alignment of the labels. The arguments are those of `ctc_loss`.
+    """Finds the likeliest alignment of the labels. The arguments are as in `ctc_loss`.
 
     It needs at most two bytes for each pair of a step and a label.
 
     Returns:
-        `classes` [..., T], -1 at padded steps, and their `log_probability` [...], at least
-        float32. Labels that cannot fit give nothing but -1, and -inf.
+        `classes` [..., T], -1 at padded steps, and their `log_probability` [...], at least float32.
+        If the labels cannot be aligned, all classes are -1 and the log-probability is -inf.
 
     Example:
         >>> jaxops.ctc_align(jnp.zeros((4, 3)), [2, 2], lengths=3).classes.tolist()
@@ -160,12 +161,12 @@ def ctc_decode(
     blank: int = 0,
     implementation: Implementation | None = None,
 ) -> CTCDecodeResult:
-    """Takes each step's likeliest class, merges repeats, and drops blanks.
+    """Decodes greedily: takes each step's likeliest class, merges repeats, and drops blanks.
 
-    The arguments are those of `ctc_loss`.
+    The arguments are as in `ctc_loss`.
 
     Returns:
-        `labels` [..., T], filled up with -1, and their `count` [...].
+        `labels` [..., T], padded with -1, and their `count` [...].
 
     Example:
         >>> labels, count = jaxops.ctc_decode(jnp.eye(3)[jnp.array([2, 2, 0, 2, 1])])
@@ -237,13 +238,14 @@ def _ctc(
 def _operands(
     batch: _Batch, blank: int, implementation: Implementation | None
 ) -> tuple[dict[str, Array], Array]:
-    """Returns them with nothing harmful in the padding, and whether all labels were right."""
+    """Returns the operands with their padding sanitized, and whether all labels were valid."""
     logits, lengths, labels, counts = batch
     logits = logits.astype(accumulation_dtype(logits.dtype))
     logits = jnp.where(within_lengths(lengths, logits.shape[1])[:, :, None], logits, 0)
     used = within_lengths(counts, labels.shape[1])
     right = (labels >= 0) & (labels < logits.shape[2]) & (labels != blank)
-    # A kernel that is asked for is CTC's own. The softmax may have none for this shape.
+    # An explicit request for a kernel applies to CTC only. The softmax may have no kernel for this
+    # shape.
     log_probs = log_softmax(
         logits, implementation=None if implementation == "llvm" else implementation
     )

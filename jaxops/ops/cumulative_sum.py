@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Cumulative sums."""
 
 from typing import Any
 
@@ -51,17 +51,17 @@ def cumulative_sum(
     include_initial: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the running totals along an axis. Half-precision numbers accumulate in float32.
+    """Returns the cumulative sum along an axis. Half precision accumulates in float32.
 
-    As in NumPy, a total never falls at a positive element and stays put at a zero. The GPU kernel
-    may miss that by a rounding error.
+    As in NumPy, the total never decreases at a positive element and is unchanged at a zero. The GPU
+    kernel may violate this by a rounding error.
 
     Args:
-        x: an array of any numeric or boolean type.
-        axis: the axis to sum along. A vector needs none.
+        x: an array of any numeric or boolean dtype.
+        axis: the axis to sum along. Optional for a 1-D array.
         dtype: as in `sum`.
-        include_initial: whether a total of 0 comes first.
-        implementation: the back end to use; by default the fastest that can take the call.
+        include_initial: whether to prepend a 0.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> jaxops.cumulative_sum(jnp.array([1, 2, 3]), include_initial=True).tolist()

@@ -1,15 +1,15 @@
 """Linear layers with one weight for each expert.
 
-Two ops do the work: the product of each row with its expert's weight, and for the weight's gradient
+Two ops do the work: the matmul of each row with its expert's weight, and, for the weight gradient,
 the sum of each expert's outer products. Their operands are:
 
-- `numbers` `[E]`, the experts' ids. A device that holds some of the experts learns from it which;
-- `weight` `[E, O, I]`, or `[E, I, O]` with `inputs_first`. Of the outer products it gives only the
-  shape, dtype and sharding. A quantized one has `scale`, `offset` and `packing`: its bits and I;
+- `numbers` `[E]`, the experts' ids, which tell a device which experts its shard holds;
+- `weight` `[E, O, I]`, or `[E, I, O]` with `inputs_first`. The outer products use only its shape,
+  dtype and sharding. A quantized weight also has `scale`, `offset` and `packing` (its bits and I);
 - `experts` `[...]`, int32 from -1 to E;
 - `x`, or `left` and `right`, whose rows broadcast to `experts`.
 
-The weight comes before the rows. So if one mesh axis splits both, it is the rows that are gathered.
+The weight is listed before the rows, so if one mesh axis shards both, the rows are gathered.
 """
 
 import functools
@@ -43,12 +43,12 @@ from jaxops.ops.reductions.arguments import inexact_dtype
 from jaxops.reference import experts as reference
 from jaxops.xla import experts as xla
 
-# Rows and the places of their blocks are counted in int32.
+# Row counts and block offsets are int32.
 _MOST_ROWS = 2**30
 
 
 def _labels(numbers: Array, experts: Array) -> tuple[sharding.Labels, sharding.Labels]:
-    """Returns those of the experts and of the rows. Axes that `vmap` adds lead both."""
+    """Returns the axis labels of the experts and of the rows. Axes added by `vmap` come first."""
     rows = tuple(f"row{axis}" for axis in range(experts.ndim))
     return (*rows[: numbers.ndim - 1], "expert"), rows
 
@@ -96,17 +96,17 @@ def expert_linear(
 ) -> Array:
     """Returns `x[...] @ weight[experts[...]].T + bias[experts[...]]`, for a mixture of experts.
 
-    The work follows the number of rows, and none is dropped however uneven the routing. An expert
-    that no row chose has no effect, even if it holds NaN.
+    The cost is proportional to the number of rows, and no row is dropped however uneven the
+    routing. An expert with no rows has no effect, even if its weight holds NaN.
 
     Args:
         x: `[..., I]`. Its batch axes broadcast with `experts`, so `x[:, None]` with `experts`
             `[T, k]` gives `[T, k, O]`.
         weight: `[E, O, I]`. It may be narrower than `x`, or a `QuantizedWeight`.
-        experts: integers `[...]`. An id outside 0 to E - 1 gives 0 and no gradient.
+        experts: integers `[...]`. An id outside 0 to E - 1 has zero output and zero gradient.
         bias: `[E, O]`.
         inputs_first: whether the weight is `[E, I, O]`.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `[..., O]`, with the dtype and the accuracy of `linear`.
@@ -155,14 +155,14 @@ def ragged_dot(
 ) -> Array:
     """Multiplies consecutive groups of rows, each by its own matrix, as `jax.lax.ragged_dot` does.
 
-    The work follows the number of rows. The matrix of an empty group has no effect.
+    The cost is proportional to the number of rows. The matrix of an empty group has no effect.
 
     Args:
         lhs: `[M, I]`.
         rhs: `[G, I, O]`.
-        group_sizes: integers `[G]`, none negative, whose sum is at most M. Traced ones are
-            clamped. Rows past the last group give 0 and no gradient.
-        implementation: the back end to use; by default the fastest that can take the call.
+        group_sizes: non-negative integers `[G]` that sum to at most M. Traced sizes are clamped.
+            Rows past the last group have zero output and zero gradient.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `[M, O]`, with the dtype and the accuracy of `linear`.
@@ -268,7 +268,7 @@ def _layer(
     if isinstance(weight, QuantizedWeight):
         weight, dtype = lax.stop_gradient(weight), inexact_dtype(x.dtype)
         operands = {"weight": weight.values, "scale": weight.scale, "offset": weight.offset}
-        narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # For the range.
+        narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # Avoids overflow.
         options["packing"] = weight.bits, weight.inputs
     else:
         dtype, narrow = result_dtype(x, weight, bias), result_dtype(x, weight)
@@ -292,13 +292,14 @@ def _product(
     options: dict[str, Any],
     implementation: Implementation | None,
 ) -> Array:
-    """Runs the product, with a backward pass that is made of the two ops."""
+    """Runs the grouped matmul, with a backward pass built from the module's two ops."""
     preferred, inputs_first = preferred_implementation(), options["inputs_first"]
     names = tuple(operands)
 
     @with_current_settings
     def run(op: Op, name: str, arrays: dict[str, Array], **options: Any) -> Array:
-        # The barrier makes it a stored operand, without which the XLA form gets no sharding rule.
+        # The barrier makes this a materialized operand, without which the XLA implementation gets
+        # no sharding rule.
         numbers = lax.optimization_barrier(jnp.arange(arrays["weight"].shape[0], dtype=jnp.int32))
         with use_implementation(preferred):  # The backward pass is traced later.
             return dispatch.run(op, name, {"numbers": numbers} | arrays, implementation, **options)[
@@ -339,7 +340,7 @@ def _product(
 
 def _add_bias(y: Array, experts: Array, bias: Array) -> Array:
     def add(y: Array, experts: Array, bias: Array) -> tuple[Array]:
-        return (y + jnp.pad(bias, [(0, 1), (0, 0)])[experts],)  # -1 and E find the zeros.
+        return (y + jnp.pad(bias, [(0, 1), (0, 0)])[experts],)  # Ids -1 and E read the zero row.
 
     labels = tuple(f"axis{i}" for i in range(y.ndim))
     signature = sharding.Signature((labels, labels[:-1], (None, labels[-1])), (labels,))

@@ -40,7 +40,7 @@ _OP = Op(
     {"llvm": functools.partial(_llvm, "PASSES"), "xla": xla.PASSES},
     broadcasts=True,
 )
-# It has backward passes, since the formula's would keep the whole weight dequantized.
+# The op has its own backward passes, since autodiff would save the whole dequantized weight.
 _QUANTIZED_OP = Op(
     reference.product,
     _layout,
@@ -60,20 +60,22 @@ def linear(
 ) -> Array:
     """Returns `x @ weight.T + bias`, accumulated in at least float32.
 
-    On a CPU the weight is read where it lies, in its own dtype: it is neither transposed nor
-    converted as a whole. With a quantized weight, `x` may be rounded to 16 bits in small groups.
+    On a CPU the weight is read in place, in its stored dtype: it is never transposed or converted
+    as a whole. With a quantized weight, `x` may be quantized to 16 bits in small groups.
 
     Args:
         x: `[..., I]`.
-        weight: `[O, I]`, as PyTorch and checkpoints store it. It may be narrower than `x`, a
-            `QuantizedWeight`, or the result of `quantize` along `I`. Those two get no gradient.
+        weight: `[O, I]`, as PyTorch and checkpoints store it. It may have a narrower dtype than
+            `x`. It may also be a `QuantizedWeight`, or the result of `quantize` along `I`; a
+            quantized weight gets no gradient.
         bias: `[O]`.
         inputs_first: whether the weight is `[I, O]`, as in Flax and Haiku.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
-        `[..., O]`, of the dtype that `jax.numpy` gives. A float8 weight or bias does not affect it,
-        and integers give at least int32. With a quantized weight it has the dtype of `x`.
+        `[..., O]`, in the dtype that `jax.numpy` would return. A float8 weight or bias does not
+        affect that dtype, and integers give at least int32. With a quantized weight, the result has
+        the dtype of `x`.
 
     Example:
         >>> weight = jnp.array([[1, 2], [3, 4], [5, 6]], jnp.bfloat16)
@@ -95,7 +97,7 @@ def linear(
             f"weight.scale must be one number or have shape [O] = ({outputs},), got {scale.shape}; "
             f"make the weight with quantize(weight, dtype, axis={0 if inputs_first else -1})"
         )
-    if _is_transposed(weight):  # XLA cancels the two, and the weight is read as it is stored.
+    if _is_transposed(weight):  # XLA cancels the two transposes, and the weight is read as stored.
         weight, inputs_first = weight.T, not inputs_first
     return _linear(x, weight, bias, scale, inputs_first=inputs_first, implementation=implementation)
 
@@ -127,13 +129,13 @@ def read_layer(
 
 
 def _is_transposed(weight: Array) -> bool:
-    """Tells whether the program that is being traced has just transposed it. Only speed cares."""
+    """Tells whether the traced program has just transposed the array. This affects only speed."""
     step = getattr(weight, "parent", None)
     return getattr(step, "primitive", None) is lax.transpose_p
 
 
 def result_dtype(*arrays: Array | None) -> DType:
-    """Promotes as `jax.numpy` does, and also the types of 8 bits or fewer that it refuses."""
+    """Promotes like `jax.numpy`, and also handles the dtypes of 8 bits or fewer that it rejects."""
     given = [a for a in arrays if a is not None]
     floats = [a for a in given if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize == 1]
     others = [_promotable(a) for a in given if not any(a is narrow for narrow in floats)]
@@ -164,7 +166,7 @@ def _linear(
     if isinstance(weight, QuantizedWeight):
         weight, dtype, bits = lax.stop_gradient(weight), inexact_dtype(x.dtype), weight.bits
         operands |= {"weight": weight.values, "scale": weight.scale, "offset": weight.offset}
-        narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # For the range.
+        narrow = dtype if dtype == jnp.bfloat16 else accumulation_dtype(dtype)  # Avoids overflow.
     elif scale is None:
         dtype, narrow = result_dtype(x, weight, bias), result_dtype(x, weight)
     else:
@@ -173,7 +175,7 @@ def _linear(
         narrow = result_dtype(x.astype(dtype), weight)
         bits = 8 if weight.dtype == jnp.int8 or is_float8(weight.dtype) else None
     sums = accumulation_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
-    # float8 has a range of its own, which only a wider type is sure to hold.
+    # float8 has a range of its own, which only a wider dtype is sure to hold.
     operand_dtype = narrow if jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize > 1 else sums
     (y,) = dispatch.run(
         _OP if bits is None else _QUANTIZED_OP,

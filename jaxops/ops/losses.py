@@ -1,4 +1,4 @@
-"""Cross-entropy, of given logits or of a linear layer's."""
+"""Cross-entropy, from logits or fused with a linear layer."""
 
 import math
 from typing import Any, NamedTuple
@@ -100,22 +100,23 @@ def cross_entropy(
     logits_soft_cap: float | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns each token's loss, which the caller weighs and averages.
+    """Returns the cross-entropy loss of each token, with no weighting or averaging.
 
-    With z the capped logits and s the smoothing, it is
-    `lse(z) - (1 - s) * z[label] - s * mean(z) + z_loss * lse(z)**2`.
+    With z the soft-capped logits and s the label smoothing, the loss is `lse(z) - (1 - s) *
+    z[label] - s * mean(z) + z_loss * lse(z)**2`.
 
     Args:
         logits: `[..., V]`.
-        labels: integers `[...]`. One out of range raises if it is concrete, and gives NaN if it
-            is traced.
-        where: booleans that broadcast to the labels. A token where it is false is ignored: it
-            gives 0 and no gradient, whatever its label and logits hold.
+        labels: integers `[...]`. An out-of-range label raises an error if it is concrete, and gives
+            NaN if it is traced.
+        where: booleans that broadcast to the labels. A token where it is false is ignored: it has
+            zero loss and zero gradient, whatever its label and logits hold.
         ignore_index: a token with this label is ignored too. None ignores no label.
-        label_smoothing: the share of the target that is spread evenly over all classes.
-        z_loss: the weight of the squared log-sum-exp. Both may be traced scalars.
+        label_smoothing: the fraction of the target that is spread evenly over all classes. It may
+            be a traced scalar.
+        z_loss: the weight of the squared log-sum-exp. It may be a traced scalar.
         logits_soft_cap: bounds the logits smoothly to plus or minus this. -inf stays -inf.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `[...]`, at least float32.
@@ -151,8 +152,8 @@ def linear_cross_entropy(
 ) -> Array:
     """Computes `cross_entropy` of `x @ weight.T + bias`, without storing all the logits.
 
-    The logits are at least float32. An ignored token costs no products. The weight may be sharded
-    over its classes, and is not gathered.
+    The logits are at least float32. Ignored tokens are skipped in the matmuls. The weight may be
+    sharded over its classes, and is not gathered.
 
     Args:
         x: `[..., I]`.
@@ -160,11 +161,11 @@ def linear_cross_entropy(
         labels: as in `cross_entropy`.
         bias: `[V]`. A class with a bias of -inf is never predicted.
         where: as in `cross_entropy`.
-        ignore_index: likewise.
-        label_smoothing: likewise.
-        z_loss: likewise.
-        logits_soft_cap: likewise.
-        implementation: the back end to use. "reference" holds all logits.
+        ignore_index: as in `cross_entropy`.
+        label_smoothing: as in `cross_entropy`.
+        z_loss: as in `cross_entropy`.
+        logits_soft_cap: as in `cross_entropy`.
+        implementation: the back end to use. "reference" materializes all the logits.
 
     Example:
         >>> round(jaxops.linear_cross_entropy(jnp.ones(3), jnp.ones((4, 3)), 2).item(), 4)
@@ -304,5 +305,5 @@ def _loss(
 
 
 def _times(factor: Array, x: Array) -> Array:
-    """A factor of 0 drops an infinite term, as from a class that is ruled out."""
+    """Multiplies, treating 0 times infinity as 0. An excluded class gives an infinite term."""
     return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)

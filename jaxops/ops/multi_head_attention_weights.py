@@ -1,4 +1,4 @@
-"""The path by which pickles of version 0.1 name this class."""
+"""The import path under which pickles from version 0.1 refer to this class."""
 
 from jaxops.ops.attention.multi_head_weights import MultiHeadAttnWeights
 

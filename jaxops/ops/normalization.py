@@ -114,19 +114,20 @@ def layer_norm(
     overflows or underflows where the input and the result are normal numbers.
 
     Args:
-        x: real numbers. Integers and booleans become the default floating-point type.
-        scale: broadcasts to the shape of the normalized axes, in ascending order, or else to that
-            of `x`, which gives each head, channel or example its own. None is 1.
-        bias: likewise. None is 0.
-        axis: the axis or axes that make up a slice. None stands for all.
+        x: real numbers. Integers and booleans become the default floating-point dtype.
+        scale: broadcasts to the shape of the normalized axes, in ascending order, or else to the
+            shape of `x`, which allows a separate scale for each head, channel or example. None
+            means 1.
+        bias: broadcasts like `scale`. None means 0.
+        axis: the axis or axes to normalize over. None means all axes.
         epsilon: a static number, at least 0.
         return_stats: whether to return the statistics too.
-        implementation: the back end to use; by default the fastest that can take the call.
-        where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
-            the statistics nor a gradient, even if it is NaN. Over nothing, the statistics are 0.
+        implementation: the back end to use; by default the fastest that supports the call.
+        where: booleans that broadcast to `x`. A masked element outputs 0, and affects neither the
+            statistics nor a gradient, even if it is NaN. A fully masked slice has statistics of 0.
 
     Returns:
-        `y`, of the shape and type of `x`, or `(y, mean, variance)`. The statistics lack the
+        `y`, of the shape and dtype of `x`, or `(y, mean, variance)`. The statistics lack the
         normalized axes, are at least float32 and are differentiable. The variance divides by the
         number of elements and excludes `epsilon`.
 
@@ -154,7 +155,7 @@ def rms_norm(
 ) -> Array:
     """Returns `x / sqrt(mean(x ** 2) + epsilon) * scale` over each slice.
 
-    Arguments, types and range are those of `layer_norm`.
+    The arguments, dtypes and numerical range are as in `layer_norm`.
 
     Example:
         >>> jaxops.rms_norm(jnp.array([1760, -1760], jnp.float16)).tolist()

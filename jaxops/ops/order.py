@@ -51,14 +51,14 @@ def sort(
     stable: bool = True,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the values in order along an axis. NaN is the largest.
+    """Sorts an array along an axis. NaN sorts as the largest value.
 
     Args:
-        x: an array of any numeric or boolean type.
+        x: an array of any numeric or boolean dtype.
         axis: the axis to sort along.
         descending: whether the largest come first.
-        stable: has no effect, since equal values always keep their order.
-        implementation: the back end to use; by default the fastest that can take the call.
+        stable: has no effect, since the sort is always stable.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> jaxops.sort(jnp.array([2.0, jnp.nan, -1.0])).tolist()
@@ -78,7 +78,7 @@ def argsort(
     stable: bool = True,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the indices of the values that `sort` gives, with the same arguments.
+    """Returns the indices that sort an array along an axis. The arguments are as in `sort`.
 
     Example:
         >>> jaxops.argsort(jnp.array([5, 7, 5]), descending=True).tolist()
@@ -98,18 +98,19 @@ def top_k(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> ValuesAndIndices:
-    """Returns the k best values along an axis and their indices, the best first.
+    """Returns the k largest or smallest values along an axis, sorted, and their indices.
 
-    NaN is the largest value, and the lowest index wins a tie.
+    NaN is the largest value, and ties resolve to the lowest index.
 
     Args:
         x: real numbers or booleans.
         k: how many to return, at most the length of the axis.
         axis: the axis to select along.
-        largest: false for the smallest.
-        where: booleans that broadcast to `x`. If they leave fewer than k, the rest have the index
-            -1, and the worst value of the type.
-        implementation: the back end to use; by default the fastest that can take the call.
+        largest: whether to return the largest values, in descending order, or else the smallest, in
+            ascending order.
+        where: booleans that broadcast to `x`. If fewer than k elements are unmasked, the remaining
+            results have index -1 and the dtype's lowest value (its highest with `largest=False`).
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> values, at = jaxops.top_k(jnp.array([3.0, 9.0, 3.0]), 3, where=[True, False, True])

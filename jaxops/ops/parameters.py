@@ -18,12 +18,12 @@ from jaxops.core.foreign import is_foreign, to_jax
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Four times the attention of a layer of width 16,384. One draw of more is a mistyped size.
+# Four times the attention weights of a layer of width 16,384. More than this is likely a typo.
 _MOST_WEIGHTS = 2**32
 
 
 def as_parameter(x: Any, name: str, form: str, shape: tuple[int | None, ...]) -> Array:
-    """Reads a floating-point array of `shape`, spelled `form`, in which None is any size."""
+    """Reads a floating-point array of `shape`, where None is any size. Errors show it as `form`."""
     x = as_floating(x, name)
     if x.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, x.shape, strict=True)):
         sizes = f" = {shape}".replace("None", "any") if any(n is not None for n in shape) else ""
@@ -73,8 +73,8 @@ def cut(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
 def copies_foreign(loader: Callable[P, R]) -> Callable[P, R]:
     """Lets a loader of weights take another library's arrays, trainable ones too.
 
-    The weights are copies, so that further training in that library leaves them alone. Outside
-    64-bit mode float64 weights are kept in NumPy, so that a call on float64 tensors loses nothing.
+    The weights are copied, so further training in that library does not change them. Outside 64-bit
+    mode, float64 weights are kept in NumPy, so that a call on float64 tensors loses no precision.
     """
 
     def copy(x: Any) -> Any:

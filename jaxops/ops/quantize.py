@@ -1,4 +1,4 @@
-"""Stores numbers in 8 bits, with a scale for each slice."""
+"""8-bit quantization, with a scale for each slice."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jaxops.reference import quantize as reference
 
 
 class Quantized(NamedTuple):
-    """Values of 8 bits, and the float32 scale of each slice of them."""
+    """8-bit values, and a float32 scale for each slice."""
 
     values: Array
     scale: Array
@@ -40,17 +40,17 @@ def quantize(
     axis: int | Sequence[int] | None = -1,
     implementation: Implementation | None = None,
 ) -> Quantized:
-    """Returns `values` and `scale`, such that `values * expand_dims(scale, axis)` is nearest to x.
+    """Quantizes `x` to 8 bits, so that `values * expand_dims(scale, axis)` is nearest to `x`.
 
-    A slice's scale is its largest finite magnitude over the type's largest value, and 1 if it has
-    only zeros. An infinity saturates. NaN stays NaN in float8. int8 has none, so there it makes
-    the scale of its slice NaN.
+    A slice's scale is its largest finite magnitude divided by the dtype's largest value, or 1 if
+    the slice is all zeros. Infinities saturate. NaN stays NaN in float8. int8 cannot represent NaN,
+    so the slice's scale becomes NaN instead.
 
     Args:
         x: floating-point numbers.
-        dtype: int8, or a float8 type such as `jnp.float8_e4m3fn`.
+        dtype: int8, or a float8 dtype such as `jnp.float8_e4m3fn`.
         axis: the axes along which numbers share a scale; None for all.
-        implementation: the formula serves for "xla" and "reference" alike.
+        implementation: "xla" and "reference" run the same code.
 
     Example:
         >>> values, scale = jaxops.quantize(jnp.array([-254.0, 100.0, 1.2]), jnp.int8)

@@ -48,9 +48,10 @@ class QuantizedWeight:
 
     Attributes:
         values: int8, or uint8 for unsigned numbers. With 8 bits it is `[..., O, I]`. With 4 it is
-            `[..., O, ceil(I / 2)]`: byte j has input 2j in its low half, and 2j + 1 in its high.
+            `[..., O, ceil(I / 2)]`: byte j has input 2j in its low nibble, and 2j + 1 in its high
+            nibble.
         scale: floats `[..., O, groups]`. A group is `I / groups` consecutive inputs.
-        offset: the same, or None for 0.
+        offset: shaped like `scale`, or None for 0.
         bits: 8 or 4. It is static.
         inputs: `I`. It is static.
     """
@@ -63,12 +64,12 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the weight, `[..., O, I]`."""
+        """The shape of the dequantized weight, `[..., O, I]`."""
         return (*self.values.shape[:-1], self.inputs)
 
     @accepts_foreign
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
-        """Returns the whole weight."""
+        """Returns the dequantized weight."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a floating-point type, got {dtype!r}; pass jnp.float32")
         return _dequantize(read_quantized(self), dtype=jax.dtypes.canonicalize_dtype(dtype))
@@ -78,14 +79,15 @@ class QuantizedWeight:
     def from_values(
         values: ArrayLike, scale: ArrayLike, offset: ArrayLike | None = None, *, dtype: DTypeLike
     ) -> "QuantizedWeight":
-        """Takes the numbers of another format, such as GGUF, GPTQ, AWQ or MLX, as they are.
+        """Builds a weight from GGUF, GPTQ, AWQ, MLX or similar values, without requantizing.
 
         Args:
             values: integers `[..., O, I]`. Concrete ones outside the range of `dtype` raise, and
                 traced ones are clamped.
-            scale: `[..., O, groups]`. It keeps its floating-point type. A group must have a
-                multiple of 16 inputs, or all of them.
-            offset: the same shape, added after scaling. For a zero point it is `-zero * scale`.
+            scale: `[..., O, groups]`. It keeps its floating-point dtype. The group size must be a
+                multiple of 16, or `I`.
+            offset: shaped like `scale`, and added after scaling. For a zero point it is
+                `-zero * scale`.
             dtype: int8, int4, uint8 or uint4.
 
         Example:
@@ -119,17 +121,17 @@ def quantize_weight(
     group_size: int | None = 32,
     implementation: Implementation | None = None,
 ) -> QuantizedWeight:
-    """Rounds a weight to 8 or 4 bits, for `linear`, `expert_linear` and `linear_cross_entropy`.
+    """Quantizes a weight to 8 or 4 bits, for `linear`, `expert_linear` or `linear_cross_entropy`.
 
-    Each group gets the bfloat16 scale, among a few, that leaves the least squared error. The error
-    is below that of GGUF's Q8_0 and Q4_0. A NaN or an infinity makes its group NaN.
+    For each group, it tries a few bfloat16 scales and keeps the one with the least squared error.
+    The error is below that of GGUF's Q8_0 and Q4_0. A NaN or an infinity makes its group NaN.
 
     Args:
         weight: `[..., O, I]`. Transpose one that is stored as `[I, O]`.
         dtype: int8 or int4.
-        group_size: the inputs that share a scale: a multiple of 16 that divides `I`, or None for
-            the whole row.
-        implementation: the back end to use; by default the fastest that can take the call.
+        group_size: the number of inputs that share a scale: a multiple of 16 that divides `I`, or
+            None for the whole row.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> weight = jaxops.quantize_weight(jnp.arange(-8.0, 8)[None], jnp.int4, group_size=16)

@@ -13,12 +13,12 @@ Config: TypeAlias = Mapping[str, Any]
 # Far more than any model has. A larger head size is a typo, and would fill the memory.
 _LARGEST_HEAD = 2**16
 _ROTARY_KEY = re.compile(r"(^|_)(rope|rotary)(_|$)")
-# These choose the pairs, or the layers that turn, and leave the frequencies alone.
+# These keys choose the feature pairs or the rotated layers, and do not affect the frequencies.
 _HARMLESS_KEY = re.compile(r"interleave|^no_rope_layer")
 
 
 class Settings(NamedTuple):
-    """One layer's rotary embedding. `size` of its features turn."""
+    """One layer's rotary embedding, which rotates `size` features."""
 
     kind: str
     base: float
@@ -93,7 +93,7 @@ def _keys(config: Config, key: str) -> tuple[str, ...]:
     """Returns the keys under which this model type states the usual `key`."""
     if (model := _model(config)) not in models.KNOWN:
         return models.ANY_KEYS.get(key, (key,))
-    if model in models.LAYERED and key == FRACTION:  # Only each layer's own counts.
+    if model in models.LAYERED and key == FRACTION:  # Only the per-layer value applies.
         return ()
     return models.KEYS.get(model, {}).get(key, () if key == "rotary_dim" else (key,))
 
@@ -176,7 +176,7 @@ def _parameters_by_layer_type(config: Config) -> dict[str, Config | None]:
 
 
 def _layer_overrides(config: Config, layer_type: str) -> list[tuple[Config, Config]]:
-    """Returns what each turning layer of this type changes in the config and in rope_parameters."""
+    """Returns the config and rope_parameters overrides of each rotated layer of this type."""
     model, overrides = _model(config), _mapping(config, "per_layer_config")
     own = {int(k) if str(k).isdecimal() else k: _mapping(overrides, k) for k in overrides}
     shared = own.get(layer_type, {})
@@ -208,7 +208,7 @@ def _kind(config: Config, parameters: Config) -> str:
     kind = models.KINDS.get(model, {}).get(kind, kind)
     if kind == "dynamic" and parameters.get("alpha"):
         return "ntk_alpha" if model.startswith("hunyuan") or model not in models.KNOWN else kind
-    if model == "mistral4" and kind == "default":  # transformers would turn too many features.
+    if model == "mistral4" and kind == "default":  # transformers would rotate too many features.
         raise ValueError("config has the rope_type 'default', but mistral4 needs a scaling")
     if kind == "default":
         return kind
@@ -284,7 +284,8 @@ def _settings(config: Config, parameters: Config) -> Settings:
     lengths = {"max_position_embeddings": longest, TRAINED: longest}
     given = {key: value for key, value in parameters.items() if value is not None}
     given.pop("max_position_embeddings", None)
-    # As in transformers, the model's own trained length wins over that among the scaling's keys.
+    # As in transformers, the model's own trained length takes precedence over the one in the
+    # scaling parameters.
     if not _parameters_by_layer_type(config):
         given[TRAINED] = _lookup(config, TRAINED) or given.get(TRAINED, longest)
     return Settings(kind, base or 1e4, size, lengths | given | {FRACTION: fraction or 1})

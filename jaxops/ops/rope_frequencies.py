@@ -1,4 +1,4 @@
-"""The frequencies of `rope`, as a model's configuration gives them."""
+"""Computes the frequencies for `rope` from a model's configuration."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,10 +14,10 @@ _Vector: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
 
 
 class RopeFrequencies(NamedTuple):
-    """What `rope` takes as `frequencies`.
+    """The result of `rope_frequencies`, which `rope` accepts as `frequencies`.
 
     Attributes:
-        frequencies: `[F]`, in radians a position. They are float64, which far positions need.
+        frequencies: `[F]`, in radians per position. They are float64, which large positions need.
         attention_factor: multiplies the rotated features. It is 1 except under YaRN and LongRoPE.
     """
 
@@ -35,8 +35,8 @@ def rope_frequencies(
     `model_type` implies. A model type that jaxops does not know must state its base.
 
     Args:
-        config: the contents of config.json, or a transformers configuration's `to_dict()`. Of a
-            multimodal model, the `text_config` is read.
+        config: the contents of config.json, or a transformers configuration's `to_dict()`. For a
+            multimodal model, its `text_config` is used.
         layer_type: such as "full_attention" or "sliding_attention". Required where layers differ.
         length: the number of positions in use. Required for "dynamic" and "longrope".
 
@@ -76,7 +76,7 @@ def rope_frequencies(
 
 
 def _unscaled(settings: Settings, stretch: float = 1) -> _Vector:
-    """Returns the frequencies, with the base raised to slow the last pair by `stretch`."""
+    """Returns the frequencies, with the base raised so that the lowest is divided by `stretch`."""
     features = np.arange(0, settings.size, 2)
     slowing = stretch ** (features / max(settings.size - 2, 1))
     return settings.base ** (-features / settings.size) / slowing
@@ -104,7 +104,7 @@ def _factor(settings: Settings) -> float:
 
 
 def _slowed(frequencies: _Vector, factor: float, share: Any) -> _Vector:
-    """Goes from each frequency, at a `share` of 0, to that over `factor`, at 1."""
+    """Interpolates from each frequency, at `share` 0, to frequency / `factor`, at `share` 1."""
     return frequencies * (1 + np.clip(share, 0, 1) * (1 / factor - 1))
 
 
@@ -113,7 +113,7 @@ def _linear(settings: Settings, _: int | None) -> RopeFrequencies:
 
 
 def _proportional(settings: Settings, _: int | None) -> RopeFrequencies:
-    """Spaces the frequencies over the whole head, and stops all but the first pairs."""
+    """Spaces the frequencies over the whole head, and zeroes all but those of the first pairs."""
     frequencies = _unscaled(settings)[: settings.size // 2] / _optional(settings, "factor", 1)
     frequencies[int(settings.parameters[FRACTION] * settings.size // 2) :] = 0
     return RopeFrequencies(frequencies)
@@ -134,7 +134,7 @@ def _ntk_alpha(settings: Settings, _: int | None) -> RopeFrequencies:
 
 
 def _llama3(settings: Settings, _: int | None) -> RopeFrequencies:
-    """Slows the pairs that made few turns over the trained length."""
+    """Lowers the frequencies of pairs that complete few rotations over the trained length."""
     keys = ("low_freq_factor", "high_freq_factor", "factor", TRAINED)
     few, many, factor, trained = (needed(settings.parameters, key) for key in keys)
     if many < few:

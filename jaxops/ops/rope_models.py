@@ -123,7 +123,7 @@ def _yarn(factor: int, trained: int, **more: Any) -> dict[str, Any]:
     return {"rope_type": "yarn", "factor": factor, TRAINED: trained, **more}
 
 
-# By key, and then by model type. Only the types that are listed under FRACTION turn part of a head.
+# Indexed by key, then by model type. Only the types listed under FRACTION rotate part of a head.
 DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     BASE: _inverted(_BASES),
     FRACTION: _inverted(_FRACTIONS),
@@ -150,7 +150,7 @@ DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     ),
 }
 
-# The keys that a model type reads in place of the usual one. The first that is present counts.
+# The keys that a model type reads in place of the usual one. The first that is present is used.
 KEYS: Mapping[str, Mapping[str, tuple[str, ...]]] = _spread(
     {
         "axk1 deepseek_v3 glm4_moe_lite youtu": {"head_dim": ("head_dim", "qk_rope_head_dim")},
@@ -217,14 +217,14 @@ OLDER_LAYERS: Mapping[str, Mapping[str, tuple[str | None, float, bool]]] = _spre
         "olmo3": {FULL: (BASE, 5e5, True), SLIDING: (None, 5e5, False)},
     }
 )
-# These are served only from `rope_parameters` for each type of layer.
+# These are supported only through per-layer-type `rope_parameters`.
 _LAYERED = """
     beam cohere_compass_text deepseek_v4 diffusion_gemma_text dory dots3_note_text
     embedding_gemma2_text ergo gemma4_text gemma4_unified_text laguna lfm3 liquid_codec_decoder
     liquid_codec_encoder mellum mimo_v2_flash neomme step3p5 ultrabert zaya
 """
 LAYERED = frozenset(_LAYERED.split())
-# transformers derives these keys in a way of each model's own, so the config must state them.
+# transformers derives these keys differently for each model, so the config must state them.
 REQUIRED: Mapping[str, tuple[str, ...]] = _spread(
     {
         "deepseek_v4 mimo_v2_flash neomme": (FRACTION,),
@@ -254,8 +254,8 @@ IGNORED: Mapping[str, tuple[str, ...]] = _spread(
         "cohere2_moe": ("rope_scaling",),
     }
 )
-# Their configs can hold rotary keys, but they turn along several axes, in a way of their own, or
-# not at all. So does any other type with "vision" in its name.
+# These configs can hold rotary keys, but the models rotate along several axes, in a nonstandard
+# way, or not at all. The same goes for any other type with "vision" in its name.
 _REFUSED = """
     clvp_encoder dinov3_vit edgetam_video efficientloftr eomt_dinov3 ernie4_5_vl_moe
     ernie4_5_vl_moe_text fuyu glm5_next_text jamba kimi_linear mlcd molmo3 musicflamingo nemotron_h

@@ -60,19 +60,20 @@ def filter_logits(
     min_p: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the logits over the temperature, with -inf for each token that is dropped.
+    """Applies temperature, top-k, top-p and min-p, setting dropped tokens' logits to -inf.
 
-    The options apply in the order below, which is transformers'. Each is a scalar or has one
-    value for each row, traced or not. The best token is always kept, and so are any that tie with
-    the last one kept. A row that holds a NaN is not filtered, so the NaN shows.
+    The options apply in the order below, as in transformers. Each is a scalar or has one value per
+    row, and may be traced. The most likely token is always kept, as is any token tied with the last
+    one kept. A row that contains NaN is not filtered, so the NaN propagates.
 
     Args:
         logits: `[..., V]`.
-        temperature: divides the logits. 0 keeps the first largest alone, undivided.
-        top_k: keeps this many of the largest. 0 and -1 keep all.
-        top_p: keeps the fewest of those whose probability, renormalized, reaches this. 1 keeps all.
-        min_p: keeps those that are at least this many times as likely as the best.
-        implementation: the back end to use; by default the fastest that can take the call.
+        temperature: divides the logits. 0 keeps only the first maximum, unscaled.
+        top_k: keeps the k largest logits. 0 and -1 keep all.
+        top_p: keeps the smallest set of the remaining tokens whose renormalized probability reaches
+            this value. 1 keeps all.
+        min_p: keeps the tokens whose probability is at least `min_p` times the largest.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `[..., V]` in float32, or in float64 if the logits are.
@@ -101,21 +102,21 @@ def sample(
 ) -> Array:
     """Draws a token from the softmax of each row of `filter_logits`.
 
-    The noise is float32 whatever the logits' type. As in `argmax`, a row that holds a NaN gives
-    its first one, and a row of -inf gives 0.
+    The random noise is float32, whatever the logits' dtype. As in `argmax`, a row that contains NaN
+    returns the index of its first NaN, and a row that is all -inf returns 0.
 
     Args:
-        key: one PRNG key, or `[...]`, one for each row. A row's draw then does not depend on the
-            rest of the batch.
+        key: one PRNG key, or an array `[...]` of one key per row. With per-row keys, a row's sample
+            does not depend on the rest of the batch.
         logits: `[..., V]`.
         temperature: as in `filter_logits`. 0 is greedy.
-        top_k: likewise.
-        top_p: likewise.
-        min_p: likewise.
-        implementation: likewise.
+        top_k: as in `filter_logits`.
+        top_p: as in `filter_logits`.
+        min_p: as in `filter_logits`.
+        implementation: as in `filter_logits`.
 
     Returns:
-        The tokens' numbers, `[...]`.
+        The token ids, `[...]`.
 
     Example:
         >>> logits = jnp.array([[1.0, 3.0, 2.0], [9.0, 0.0, 0.0]])
@@ -155,7 +156,7 @@ def _read_options(
 
 
 def _most_kept(options: _Options) -> int | None:
-    """Bounds a `top_k` that is known and limits every row. Few bounds mean few compilations."""
+    """Bounds a concrete `top_k` that limits every row. Coarse bounds mean few recompilations."""
     top_k = options.top_k
     if not isinstance(top_k, np.ndarray) or top_k.size == 0 or top_k.min() <= 0:
         return None
@@ -190,7 +191,7 @@ def _read_key(key: Any, rows: tuple[int, ...]) -> Array:
 
 
 class _Filtered(NamedTuple):
-    """The logits at full width, which of them are kept, and each row's `[..., 1]` of the rest."""
+    """The full-width logits, the mask of those kept, and per-row values of shape `[..., 1]`."""
 
     logits: Array
     kept: Array
@@ -199,12 +200,13 @@ class _Filtered(NamedTuple):
     temperature: Array  # 1 where it was 0
 
     def below_best(self) -> Array:
-        """Returns the scaled logits less their maximum. No temperature makes these overflow."""
+        """Returns the scaled logits minus their maximum, which no temperature can overflow."""
         return _divided(jnp.where(self.logits == self.best, 0, self.logits - self.best), self)
 
 
 def _divided(x: Array, by: _Filtered) -> Array:
-    infinite = jnp.isinf(x)  # They stay so at any temperature, and have no share in its gradient.
+    # Infinities stay infinite at any temperature, and do not contribute to its gradient.
+    infinite = jnp.isinf(x)
     return jnp.where(infinite, x, jnp.where(infinite, 0, x) / by.temperature)
 
 
@@ -213,13 +215,15 @@ def _filter(
 ) -> _Filtered:
     x = logits.astype(arguments.accumulation_dtype(logits.dtype))
     x = rounded(x, logits.dtype) if jnp.issubdtype(logits.dtype, jnp.floating) else x
-    x = lax.optimization_barrier(x)  # Were XLA to compute it twice, the best might not be kept.
+    # If XLA computed x twice, the two maxima might differ and the top token be dropped.
+    x = lax.optimization_barrier(x)
     size, fixed = x.shape[-1], lax.stop_gradient(x)
 
     def per_row(option: Any, dtype: Any = x.dtype) -> Any:
         return jnp.expand_dims(option.astype(dtype), (*range(x.ndim - 1 - option.ndim), -1))
 
-    # A kernel that is asked for is the search's. The maximum may have none for this shape.
+    # An explicit request for a kernel applies to the threshold search only. The maximum may have no
+    # kernel for this shape.
     plain = None if implementation == "llvm" else implementation
     best, first = max_with_index(fixed, axis=-1, keepdims=True, implementation=plain)
     temperature = per_row(options.temperature)
@@ -273,16 +277,17 @@ def _sample(
     signature = sharding.Signature(((*labels, None), labels[: key.ndim]), (labels,))
     scaled = jnp.where(result.kept, result.below_best(), -jnp.inf)
     (tokens,) = sharding.with_inferred_shardings(_draw, signature, (scaled, key))
-    # A best of NaN or -inf leaves nothing to draw from, and `argmax` decides.
+    # If the maximum is NaN or -inf there is nothing to sample from, so `argmax` decides.
     first = result.first[..., 0]
     return jnp.where(result.best[..., 0] > -jnp.inf, tokens.astype(first.dtype), first)
 
 
 def _draw(logits: Array, key: Array) -> tuple[Array]:
-    """Draws a block by its total, and then a token in it. No logit is above 0.
+    """Samples a block by its total probability, then a token in it. Logits must be at most 0.
 
-    The usual Gumbel noise ends at 16.6, and never picks a token further below the best. Noise that
-    reaches the tail costs twice as much, so it is drawn for these two short axes alone.
+    Standard Gumbel noise is at most 16.6, so it never picks a token further than that below the
+    maximum. Noise with an accurate tail costs twice as much, so it is drawn only for these two
+    short axes.
     """
     *rows, size = logits.shape
     length = 2 ** (size.bit_length() // 2) if isinstance(size, int) else 1

@@ -18,7 +18,7 @@ from jaxops.core.arguments import (
 
 
 def as_sequences(x: Any, name: str, form: str) -> Array:
-    """Reads floating-point sequences of the shape that `form` spells, [..., T, features]."""
+    """Reads floating-point sequences [..., T, features]. Errors show the shape as `form`."""
     x = as_floating(x, name)
     if x.ndim < 2:
         raise ValueError(f"{name} must have shape {form}, got {x.shape}; add a time axis")
@@ -35,7 +35,7 @@ def as_lengths(lengths: Any, batch: tuple[int, ...], steps: int) -> Any:
 
 
 def within_lengths(lengths: Array, steps: int) -> Array:
-    """Flags the steps [..., T] that are no padding."""
+    """Returns a mask [..., T] of the steps that are not padding."""
     return jnp.arange(steps) < clamp_positions(lengths, 0, steps)[..., None]
 
 
@@ -74,7 +74,7 @@ def over_batch(
 
 
 def allowing_gathers(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a function of unsplit arrays index a shared table, under any `vmap`.
+    """Lets a function of unsharded arrays index a shared table, under any `vmap`.
 
     If the mapped axis is split over an Explicit mesh axis, JAX cannot type such a gather.
     """

@@ -60,15 +60,15 @@ def softmax(
     """Returns `exp(x) / sum(exp(x))` over each slice, computed in at least float32.
 
     Args:
-        x: real numbers. Integers and booleans become the default floating-point type.
-        axis: the axis or axes that make up a slice. None stands for all.
-        where: booleans that broadcast to `x`. An element marked False gives 0, and affects neither
-            the other results nor a gradient, even if it is NaN.
-        implementation: the back end to use; by default the fastest that can take the call.
+        x: real numbers. Integers and booleans become the default floating-point dtype.
+        axis: the axis or axes to normalize over. None means all axes.
+        where: booleans that broadcast to `x`. A masked element outputs 0, and affects neither the
+            other results nor a gradient, even if it is NaN.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
-        An array of the shape and type of `x`. A slice with nothing but -inf, or with nothing left
-        by `where`, gives 0 and a gradient of 0. A slice with NaN or +inf gives NaN.
+        An array with the shape and dtype of `x`. A slice that is entirely -inf or masked has zero
+        output and zero gradient. A slice with NaN or +inf gives NaN.
 
     Example:
         >>> jaxops.softmax(jnp.array([[3.0, 3.0], [-jnp.inf, -jnp.inf]])).tolist()
@@ -86,9 +86,9 @@ def log_softmax(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns `x - logsumexp(x)` over each slice: the logarithm of `softmax`, with its arguments.
+    """Returns `x - logsumexp(x)` over each slice. The arguments are as in `softmax`.
 
-    An element that takes no part gives -inf and has no gradient.
+    A masked element outputs -inf and has zero gradient.
 
     Example:
         >>> jaxops.log_softmax(jnp.array([5.0, 9.0]), where=jnp.array([True, False])).tolist()
@@ -109,8 +109,8 @@ def logsumexp(
 ) -> Array:
     """Returns `log(sum(exp(x)))` for each slice of real numbers, without overflow.
 
-    The result is at least float32. Over nothing, or nothing but -inf, it is -inf and its gradient
-    is 0. The arguments are those of `sum`.
+    The result is at least float32. For a slice that is empty, fully masked or all -inf, the result
+    is -inf and the gradient is 0. The arguments are as in `sum`.
 
     Example:
         >>> float(jaxops.logsumexp(jnp.array([1000.0, -jnp.inf])))

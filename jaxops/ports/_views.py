@@ -1,4 +1,4 @@
-"""Strided views of flat buffers: their checks, their joint reduction, and reads and writes."""
+"""Strided views of flat buffers: validation, joint simplification, reads and writes."""
 
 import dataclasses
 import math
@@ -177,7 +177,7 @@ def read(buffer: Array, view: Pattern) -> Array:
 
 
 def add_into(buffer: Array, view: Pattern, values: Array) -> Array:
-    """Adds `values`, in their own type, to a view with positive strides and no overlap."""
+    """Adds `values`, in their own dtype, to a view with positive strides and no overlap."""
     values = jnp.broadcast_to(values, view.shape)
     (low, high), (stride, *others) = _extent(view), view.strides or (1,)
     if others or stride > _DENSE_STRIDE:

@@ -27,7 +27,8 @@ __all__ = [
     "stvector_plus_eq_stvector",
 ]
 
-# Each form in order of choice, with what it needs of the jointly reduced axes, in words and code.
+# The variants in order of preference, each with its condition on the simplified axes, as text and
+# as a predicate.
 _FORMS: Mapping[str, tuple[str, Callable[[tuple[Axis, ...]], bool]]] = {
     "scalar_plus_eq_scalar": ("two scalars", lambda axes: not axes),
     "stvector_plus_eq_stvector": (
@@ -46,12 +47,13 @@ _FORMS: Mapping[str, tuple[str, Callable[[tuple[Axis, ...]], bool]]] = {
 def plus_eq(a: ArrayLike, b: ArrayLike) -> Array:
     """Returns `a` after `a[i] += b[i]` for every index i of their joint shape.
 
-    Shapes align on the right. An axis of size 1 in `b` broadcasts, and one of size 1 in `a` sums,
-    in at least float32 for floating-point types. The result has the shape and type of `a`.
+    Shapes align on the right. An axis of size 1 in `b` is broadcast, and an axis of size 1 in `a`
+    is summed over, in at least float32 for floating-point dtypes. The result has the shape and
+    dtype of `a`.
 
     Args:
-        a: numbers.
-        b: of the same type, or a Python scalar.
+        a: a numeric array.
+        b: an array of the same dtype, or a Python scalar.
 
     Example:
         >>> jaxops.plus_eq(jnp.array([[0], [100]]), jnp.array([1, 2, 3])).tolist()
@@ -76,17 +78,17 @@ def plus_eq_strided(
 ) -> Array:
     """Returns `buffer` after `target += source`, by the rule of `plus_eq`.
 
-    The two patterns are reduced together: axes of size 1 go, axes that are contiguous in both
-    merge, and the target is turned to run forward. The first of `scalar_plus_eq_scalar`,
-    `stvector_plus_eq_stvector`, `stvector_plus_eq_scalar` and `plus_eq_ref` that can take the
-    result does, and `jaxops.explain` tells which. If `jit` donates the buffer, it is updated in
-    place.
+    The two patterns are simplified together: axes of size 1 are dropped, axes that are contiguous
+    in both are merged, and the target's strides are made positive. The call then runs the first of
+    `scalar_plus_eq_scalar`, `stvector_plus_eq_stvector`, `stvector_plus_eq_scalar` and
+    `plus_eq_ref` that supports the simplified patterns, and `jaxops.explain` reports which. If
+    `jit` donates the buffer, it is updated in place.
 
     Args:
         buffer: a flat array of numbers.
         target: a view of `buffer` in which no two elements have one address.
         source: a view of `source_buffer`, or else of `buffer` that shares no address with `target`.
-        source_buffer: a flat array of the type of `buffer`.
+        source_buffer: a flat array of the dtype of `buffer`.
 
     Example:
         >>> from jaxops.ports.kaldi import Pattern, plus_eq_strided
@@ -101,7 +103,7 @@ def plus_eq_strided(
 def scalar_plus_eq_scalar(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Runs `plus_eq_strided` for two views of one element each, and refuses others."""
+    """Runs `plus_eq_strided` for two views of one element each. Other views raise an error."""
     return _strided("scalar_plus_eq_scalar", buffer, target, source, source_buffer)
 
 
@@ -109,7 +111,10 @@ def scalar_plus_eq_scalar(
 def stvector_plus_eq_stvector(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Runs `plus_eq_strided` for views that reduce to vectors of one direction; refuses others."""
+    """Runs `plus_eq_strided` for views that simplify to vectors with strides of the same sign.
+
+    Other views raise an error.
+    """
     return _strided("stvector_plus_eq_stvector", buffer, target, source, source_buffer)
 
 
@@ -117,7 +122,10 @@ def stvector_plus_eq_stvector(
 def stvector_plus_eq_scalar(
     buffer: ArrayLike, target: Pattern, source: Pattern, *, source_buffer: ArrayLike | None = None
 ) -> Array:
-    """Runs `plus_eq_strided` for views that reduce to a vector and a scalar, and refuses others."""
+    """Runs `plus_eq_strided` for views that simplify to a vector and a scalar.
+
+    Other views raise an error.
+    """
     return _strided("stvector_plus_eq_scalar", buffer, target, source, source_buffer)
 
 

@@ -1,6 +1,6 @@
 """MXNet's transformer operators.
 
-Products of half-precision inputs accumulate in float32, and results have the inputs' type.
+Matmuls of half-precision inputs accumulate in float32, and results have the inputs' dtype.
 """
 
 import math
@@ -46,12 +46,12 @@ def div_sqrt_dim(
 ) -> Array:
     """Divides `x` by the square root of the size of its last axis.
 
-    The root is first cast to the type of `x`, which the result has too. For integers both the root
+    The root is first cast to the dtype of `x`, which the result has too. For integers both the root
     and the quotient are truncated toward zero.
 
     Args:
         x: real numbers, with at least one axis.
-        previous: what the output buffer holds, of the shape and type of `x`.
+        previous: what the output buffer holds, of the shape and dtype of `x`.
         req: an `OpReqType`. "write_to" and "write_inplace" give the quotient, "add_to" adds it to
             `previous`, and "null_op" gives `previous`.
 
@@ -198,16 +198,17 @@ def sldwin_atten_score(
 ) -> Array:
     """Returns `out[t, h, j] = query[t, h] . key[p, h]` for `p = t + dilation[h] * (j - w)`.
 
-    The products are not scaled, and are 0 where p is out of range. Memory, the gradient's too,
-    grows with length times window.
+    The dot products are not scaled, and are 0 where p is out of range. Memory is proportional to
+    length times window size, in the backward pass too.
 
     Args:
         query: [..., T, H, D].
         key: of the same shape.
         dilation: [H], integers of at least 1.
-        w: how many slots lie before a step's own.
-        symmetric: whether as many lie after it. There are W = 2w + 1 slots if so, else w + 1.
-        implementation: the back end to use; by default the fastest that can take the call.
+        w: the number of window slots before the query's own position.
+        symmetric: whether the window also has w slots after that position. It has W = 2w + 1 slots
+            if so, and otherwise w + 1.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         [..., T, H, W].
@@ -253,8 +254,8 @@ def sldwin_atten_mask_like(
 ) -> Array:
     """Returns 1 where `t < length` and `0 <= p < length`, and else 0.
 
-    The result has the shape [..., T, H, W] and the type of `score`, whose values are not read.
-    `lengths` is [...]. The position p and the other arguments are those of `sldwin_atten_score`.
+    The result has the shape [..., T, H, W] and the dtype of `score`, whose values are not read.
+    `lengths` is [...]. The position p and the other arguments are as in `sldwin_atten_score`.
     """
     score, dilation, w, _ = _read_window(score, "score", "W", dilation, w, symmetric)
     lengths = as_lengths(as_positions(lengths, "lengths"), score.shape[:-3], score.shape[-3])

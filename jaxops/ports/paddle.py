@@ -1,8 +1,9 @@
 """Paddle's 18 jit kernels, as its reference implementation computes them, clipping included.
 
 All take floating-point arrays with any leading batch axes, which broadcast. They compute in at
-least float32, and results have the inputs' type. An activation is "sigmoid", "tanh", "relu" or
-"identity", in any spelling that `to_kernel_type` reads, and means this module's kernel.
+least float32, and results have the inputs' dtype. An activation is "sigmoid", "tanh", "relu" or
+"identity", in any spelling that `to_kernel_type` accepts, and refers to this module's kernel of
+that name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -129,13 +130,13 @@ def vsub(x: ArrayLike, y: ArrayLike) -> Array:
 
 @accepts_foreign
 def vscal(a: ArrayLike, x: ArrayLike) -> Array:
-    """Returns `a * x` for a scalar `a`, in the type of `x`."""
+    """Returns `a * x` for a scalar `a`, in the dtype of `x`."""
     return _apply(_read_scalar_and_vector(a, x), formula=jnp.multiply, like_first=True)
 
 
 @accepts_foreign
 def vaddbias(a: ArrayLike, x: ArrayLike) -> Array:
-    """Returns `a + x` for a scalar `a`, in the type of `x`."""
+    """Returns `a + x` for a scalar `a`, in the dtype of `x`."""
     return _apply(_read_scalar_and_vector(a, x), formula=jnp.add, like_first=True)
 
 
@@ -238,10 +239,10 @@ def lstmctht(
     Args:
         gates: [..., 4D]: the pre-activations zc, zi, zf and zo.
         c_prev: [..., D].
-        peephole: [3D]: pi, pf and po. None stands for zeros.
+        peephole: [3D]: pi, pf and po. None means zeros.
         act_gate: the gates' activation.
-        act_cand: the candidate's.
-        act_cell: the cell's.
+        act_cand: the candidate's activation.
+        act_cell: the cell's activation.
 
     Example:
         >>> from jaxops.ports import paddle
@@ -262,7 +263,7 @@ def lstmc1h1(
     act_cand: str | int = "tanh",
     act_cell: str | int = "tanh",
 ) -> CellResult:
-    """Is `lstmctht` for a first step: `c = act_cand(zc) * act_gate(zi)`."""
+    """Runs the first LSTM step: `lstmctht` with `c = act_cand(zc) * act_gate(zi)`."""
     names = _names(act_gate=act_gate, act_cand=act_cand, act_cell=act_cell)
     return _apply(_read_cell(gates, 4, peephole), formula=_lstm, activations=names)
 

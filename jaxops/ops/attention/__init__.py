@@ -1,1 +1,1 @@
-"""The attention family. `canonical` is the one form that all of its members reduce to."""
+"""The attention ops. `canonical` defines the common form that they all reduce to."""

@@ -1,4 +1,4 @@
-"""Which blocks of queries and keys a mask function hides."""
+"""Finds the blocks of queries and keys that a mask function masks out."""
 
 import dataclasses
 import functools
@@ -19,11 +19,11 @@ from jaxops.numerics.pairs import Pairs
 from jaxops.ops.attention.functions import MaskFunction, read_mask_mod
 
 BLOCK_SIZE = 128
-# Bounds the memory if XLA stores the pairs that one step counts.
+# Bounds memory in case XLA materializes the mask that one step evaluates.
 _PAIRS_IN_A_STEP = 2**22
-# A larger block is counted in pieces of this side, so that one piece fits in a step.
+# Larger blocks are evaluated in square pieces of this size, so that a piece fits in one step.
 _LONGEST_PIECE = 2**11
-# Positions are int32, and so is a position plus a block.
+# Positions are int32, and a position plus the block size must fit too.
 _LARGEST = 2**30
 
 
@@ -34,13 +34,14 @@ _LARGEST = 2**30
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlockMask:
-    """A mask function with its blocks, as a pytree. `create_block_mask` makes one.
+    """A pytree of a mask function and its precomputed blocks. See `create_block_mask`.
 
     Attributes:
-        blocks: int8 `[B, N, query blocks, key blocks]`: 0 where the function hides every pair, 2
-            where it hides none, and else 1. B or N is 1 if it makes no difference.
-        shape: the batch, heads, queries and keys that it was made for.
-        block_size: the queries, and the keys, in a block.
+        blocks: int8 `[B, N, query blocks, key blocks]`: 0 for a fully masked block, 1 for a
+            partially masked one, and 2 for an unmasked one. B or N is 1 if the mask does not depend
+            on that axis.
+        shape: the numbers of sequences, heads, queries and keys that it was created for.
+        block_size: the number of queries, and of keys, in a block.
     """
 
     blocks: Array
@@ -63,18 +64,19 @@ def create_block_mask(
     *,
     block_size: int = BLOCK_SIZE,
 ) -> BlockMask:
-    """Finds the blocks that `mask_mod` hides, once for all the layers that share it.
+    """Precomputes which blocks `mask_mod` masks out, so that layers can share the result.
 
-    The arrays that the function closes over become part of the result. It never holds all pairs.
+    Arrays that the function closes over become part of the result. The full mask is never
+    materialized.
 
     Args:
         mask_mod: as in `flex_attention`.
         batch: the number of sequences, or None for any.
-        heads: the number of query heads, or None for any. If either is None and the function
-            reads that index, each call finds its blocks anew.
+        heads: the number of query heads, or None for any. If `batch` or `heads` is None and the
+            function reads that index, the blocks are recomputed in each call.
         queries: the number of queries.
         keys: the number of keys.
-        block_size: the queries, and the keys, in a block.
+        block_size: the number of queries, and of keys, in a block.
 
     Example:
         >>> causal = lambda b, h, q_idx, kv_idx: q_idx >= kv_idx
@@ -114,7 +116,7 @@ def _create(arrays: Sequence[Array], *, mod: Mod, shape: tuple[Any, ...], size: 
 
 
 def number_rows(batch: tuple[int, ...], heads: int, offset: Any) -> tuple[Array, Array, Array]:
-    """Returns the `indices` of `Pairs.of`. Several batch axes count as one."""
+    """Returns the `indices` argument of `Pairs.of`. Several batch axes are flattened into one."""
     offset = jnp.asarray(offset, jnp.int32)[..., None]
     return (
         jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1),
@@ -153,7 +155,7 @@ class _Side:
         self.length = -(-self.size // self.pieces_in_a_block)
 
     def positions(self, first: Any, pieces: int) -> Array:
-        """Returns those of `pieces` pieces. A short one repeats its block's last position."""
+        """Returns the positions in `pieces` pieces. A short piece repeats its last position."""
         number = first + jnp.arange(pieces, dtype=jnp.int32)[:, None]
         block, piece = jnp.divmod(number, self.pieces_in_a_block)
         within = piece * self.length + jnp.arange(self.length, dtype=jnp.int32)
@@ -168,7 +170,7 @@ def _state(some: Array, every: Array) -> Array:
 def _piece_states(
     mod: Mod, arrays: Sequence[Array], indices: Sequence[Array], rows: _Side, columns: _Side
 ) -> Array:
-    """Returns `BlockMask.blocks` for the pieces. A step takes a part of every axis."""
+    """Returns `BlockMask.blocks` for the pieces. Each loop step handles one tile of all axes."""
     one = jnp.zeros(1, jnp.int32)
     lead = jax.eval_shape(lambda: Pairs.of(indices, one, one).run(mod, arrays)).shape[:-2]
     shape = (*lead, rows.pieces, columns.pieces)
@@ -177,7 +179,7 @@ def _piece_states(
     grid = [-(-n // t) for n, t in zip(shape, tile, strict=True)]
 
     def step(i: Array, states: Array) -> Array:
-        # The last tile along an axis slides back.
+        # The last tile along an axis is shifted back to end at the edge.
         places = zip(jnp.unravel_index(i, grid), tile, shape, strict=True)
         corner = [jnp.minimum(place * t, n - t).astype(jnp.int32) for place, t, n in places]
         own = [lax.dynamic_slice(x, corner[:-2], [*map(min, x.shape, tile)]) for x in indices]

@@ -28,20 +28,20 @@ def update_cache(
     axis: int = -3,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns `cache` with `update` written along `axis`, from `position` on.
+    """Returns `cache` with `update` written along `axis`, starting at `position`.
 
-    Unlike `lax.dynamic_update_slice`, it never moves an update to make it fit, which would
-    overwrite earlier tokens. A concrete position that does not fit raises. Under a traced one,
-    the tokens that fall outside the cache are dropped. A donated cache is updated in place.
+    Unlike `lax.dynamic_update_slice`, it never shifts an update to make it fit, which would
+    overwrite earlier tokens. If the update does not fit, a concrete position raises an error, and a
+    traced position drops the tokens outside the cache. A donated cache is updated in place.
 
     Args:
         cache: `[..., S, K, H]`, or any layout with the time on `axis`.
-        update: the same shape but for its length on `axis`. It is cast to the cache's dtype,
-            and a number beyond that dtype's range is written as the nearest one in it. Floats for
-            an integer cache raise: `quantize` them first.
-        position: a scalar, or one for each batch row: its axes are the cache's leading ones.
+        update: shaped like `cache` except along `axis`. It is cast to the cache's dtype, saturating
+            at that dtype's range. Writing floats to an integer cache raises an error: `quantize`
+            them first.
+        position: a scalar, or one position per batch row, shaped like the cache's leading axes.
         axis: the time axis. With `heads_first` it is -2.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> cache = jnp.zeros((2, 4))
@@ -85,13 +85,13 @@ def write_pages(
 ) -> Array:
     """Returns the pool `pages` with each row of `update` written to its slot.
 
-    A slot that is negative or past the end is skipped, so -1 marks padding. A donated pool is
-    updated in place. Of rows that share a slot, any one may be written.
+    Slots that are negative or past the end are skipped, so -1 marks padding. A donated pool is
+    updated in place. If several rows have the same slot, it is unspecified which is written.
 
     Args:
         pages: `[P, page, ...]`: keys, values or their scales.
         update: `[n, ...]`. It is cast as in `update_cache`.
-        slots: `[n]`, each a page's number times `page`, plus the row in it.
+        slots: `[n]`, each `page_index * page + row_in_page`.
         implementation: as in `update_cache`.
 
     Example:
@@ -129,7 +129,7 @@ def _kind(x: Array) -> int:
 
 
 def _cache_layout(cache: Array, position: Array, axis: int, times: Array | None = None) -> Layout:
-    # Positions are global, so an indexed axis can be split only along with its global indices.
+    # Positions are global, so an indexed axis can be sharded only together with its global indices.
     labels = tuple(f"axis{i}" for i in range(cache.ndim))
     unsplit_time = (*labels[:axis], None, *labels[axis + 1 :])
     own = unsplit_time if times is None else labels

@@ -1,4 +1,4 @@
-"""The one form of attention that every implementation takes, and the implementations."""
+"""The canonical attention call that every implementation takes, and the implementations."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,9 +27,9 @@ class AttentionResult(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """All share their batch axes. The query has them in full; the others may have size 1 there."""
+    """Attention's arrays. The query has the full batch shape; the others may broadcast to it."""
 
-    query: Array  # [..., T, N, H], or [..., N, T, H] with `heads_first`; key and value likewise.
+    query: Array  # [..., T, N, H], or [..., N, T, H] with `heads_first`, as are key and value.
     key: Array
     value: Array
     key_start: Array  # int32 [..., T]
@@ -50,7 +50,7 @@ class Functions(NamedTuple):
     options: Mapping[str, Any]
 
 
-# What a policy of `jax.checkpoint` calls the output and the log-sum-exp.
+# The names of the output and the log-sum-exp in a `jax.checkpoint` policy.
 CHECKPOINT_NAMES = ("attention_output", "attention_log_sum_exp")
 
 
@@ -112,7 +112,7 @@ _ATTENTION = Op(
     broadcasts=True,
     loops_over_batch=True,
     outlined=True,
-    # The backward pass subtracts a product with the output from terms that nearly equal it.
+    # The backward pass subtracts sum(output * cotangent) from terms that nearly equal it.
     saving=Saving({"saving": True, "unrounded": True}, _rounded),
     checkpoint_names=CHECKPOINT_NAMES,
 )
@@ -172,7 +172,7 @@ def attend(
 ) -> tuple[Array, Array]:
     """Returns the output, and the log-sum-exp if it is needed, else a placeholder.
 
-    The output has the query's type, or if `unrounded` that of the log-sum-exp.
+    The output has the query's dtype, or the log-sum-exp's dtype if `unrounded`.
     """
     more_operands, more_options = functions or ({}, {})
     hints = _hints(operands, options, limits)
@@ -196,7 +196,7 @@ def attend(
 
 
 def _hints(operands: Operands, options: Options, limits: Limits) -> dict[str, Any]:
-    """Returns what is known of the ranges without reading them."""
+    """Returns what is known about the key ranges at trace time."""
     before, after = options.window
     num_queries, num_keys = options.sizes.queries, options.sizes.keys
     if any(map(jax.export.is_symbolic_dim, (num_queries, num_keys))):

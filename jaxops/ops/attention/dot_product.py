@@ -13,7 +13,7 @@ from jaxops.ops.attention.validation import read_arguments, read_sizes, read_sto
 
 
 class AttentionOptions(TypedDict, total=False):
-    """The keywords of `dot_product_attention` that leave its result's type alone."""
+    """The keyword arguments of `dot_product_attention` that do not change its return type."""
 
     scale: ArrayLike | None
     is_causal: bool
@@ -100,47 +100,50 @@ def dot_product_attention(
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
 ) -> Array | AttentionResult:
-    """Computes `softmax(logits) @ value` in memory linear in the lengths.
+    """Computes `softmax(logits) @ value`, with memory linear in the sequence lengths.
 
     `logits = cap * tanh(scale * query . key / cap) + bias`, without the tanh if there is no cap.
     Half-precision inputs accumulate in float32.
 
-    All conditions on what a query sees intersect. A query that sees no key, or lies past its
-    length, gives 0 and has no gradient. Such queries, and keys that no query sees, are padding:
-    they may hold anything, NaN included.
+    A query attends to a key only if every masking option allows it. A query that attends to no key,
+    or lies past its sequence length, has zero output and zero gradient. Such queries, and keys that
+    no query attends to, are padding: they may hold any value, including NaN.
 
     Args:
         query: `[..., T, N, H]`. The batch axes of query, key and value broadcast.
         key: `[..., S, K, H]`, with N a multiple of K. Query head n uses key head `n // (N // K)`.
-        value: `[..., S, K, Hv]`. Key and value may have a narrower type than the query.
-        bias: added to the logits; broadcasts to `[..., N, T, S]`. A bias of -inf hides a key.
-        mask: boolean, true where a key is seen; broadcasts to `[..., N, T, S]`.
-        scale: multiplies the products. The default is `1 / sqrt(H)`. A Python number is static;
-            an array is not, and can be learned.
-        is_causal: a query sees no key past its own position.
+        value: `[..., S, K, Hv]`. Key and value may have a narrower dtype than the query.
+        bias: added to the logits; broadcasts to `[..., N, T, S]`. A bias of -inf masks a key.
+        mask: boolean, true where a query attends to a key; broadcasts to `[..., N, T, S]`.
+        scale: multiplies the query-key dot products. The default is `1 / sqrt(H)`. A Python number
+            is static; an array is traced, and can be learned.
+        is_causal: whether to mask keys after the query's own position.
         query_seq_lengths: `[...]`, the number of real queries in each sequence.
         key_value_seq_lengths: `[...]`, the number of real keys in each sequence.
-        local_window_size: `(before, after)`, how many keys a query sees on each side of its own
-            position, None for all. One number serves for both sides.
+        local_window_size: `(before, after)`, the number of keys that a query attends to on each
+            side of its own position. None means unlimited, and a single number applies to both
+            sides.
         return_residual: also return the log-sum-exp of each query's logits and sink.
-        implementation: the back end to use; by default the fastest that can take the call.
-        query_offset: scalar or `[...]`. Query t stands at key position `t + query_offset`.
-            Required with `is_causal` or a window when T != S.
-        key_start: scalar, or `[..., T]` at full rank with any axis 1: the first key that a query
-            sees. Left padding is `key_start=pad[:, None]`.
-        key_end: like `key_start`: one past the last key that a query sees.
-        segment_ids: `[..., T]`, with T == S. A query sees the keys in its own run of equal ids.
-        logits_soft_cap: bounds the scaled products smoothly to plus or minus this.
-        sinks: `[N]`, one more logit per head in the softmax's denominator, with no value.
-        dropout_rate: the share of probabilities to zero; the rest are rescaled.
+        implementation: the back end to use; by default the fastest that supports the call.
+        query_offset: scalar or `[...]`. Query t is at key position `t + query_offset`. Required
+            with `is_causal` or a window when T != S.
+        key_start: the first key that each query attends to. A scalar, or `[..., T]` at full rank,
+            where any axis may have size 1. For left padding, pass `key_start=pad[:, None]`.
+        key_end: one past the last key that each query attends to, shaped like `key_start`.
+        segment_ids: `[..., T]`, with T == S. A query attends only to the keys in its own contiguous
+            run of equal ids.
+        logits_soft_cap: `cap` above, which smoothly bounds the scaled dot products.
+        sinks: `[N]`, an extra logit per head that is added only to the softmax's denominator.
+        dropout_rate: the fraction of attention probabilities to zero; the rest are rescaled.
         dropout_key: a PRNG key. It gives the same mask in every implementation.
         heads_first: swaps the time and head axes of the inputs, the output and the residual.
-        key_scale: broadcasts to the key's shape without its last axis. The true key is the stored
-            one, which may then be int8, times its scale. `quantize` gives both.
-        value_scale: the same for the values.
+        key_scale: dequantization scales for `key`, which may then be int8. It broadcasts to the
+            key's shape without its last axis, and multiplies the stored key. `quantize` returns
+            values and scales.
+        value_scale: dequantization scales for `value`, like `key_scale`.
 
     Returns:
-        The output `[..., T, N, Hv]` in the query's type. With `return_residual`, an
+        The output `[..., T, N, Hv]` in the query's dtype. With `return_residual`, an
         `AttentionResult`, whose residual is at least float32, and differentiable.
 
     Example:

@@ -1,4 +1,4 @@
-"""Attention with a function that changes each score, and one that hides pairs."""
+"""Attention with user-defined score and mask functions."""
 
 import inspect
 import math
@@ -29,7 +29,7 @@ from jaxops.ops.attention.functions import (
 )
 from jaxops.ops.attention.key_range import Sizes
 
-# Among so few keys there is too little to skip.
+# With fewer keys than this, there is too little work to skip.
 _MOST_KEYS_WITHOUT_BLOCKS = 2 * BLOCK_SIZE
 _OPTIONS = [
     name
@@ -95,23 +95,25 @@ def flex_attention(
 ) -> Array | AttentionResult:
     """Computes attention with user-defined score and mask functions.
 
-    Both take scalars, as in PyTorch. `b` is the sequence, `h` the query head, and `q_idx` includes
-    `query_offset`. They may close over JAX arrays and index them; a floating-point one gets its
-    gradient. All conditions intersect, and what `score_mod` gives on a hidden pair has no effect,
-    even if it is NaN. Memory is linear in the lengths.
+    Both functions take scalars, as in PyTorch. `b` is the batch index, `h` the query head, and
+    `q_idx` includes `query_offset`. They may close over JAX arrays and index them, and
+    floating-point arrays receive gradients. A query attends to a key only if every masking option
+    allows it. The result of `score_mod` at a masked position has no effect, even if it is NaN.
+    Memory is linear in the sequence lengths.
 
     Args:
-        query: `[B, T, N, H]`. Without a batch axis `b` is 0, and several count as one.
+        query: `[B, T, N, H]`. Without a batch axis `b` is 0; several batch axes are flattened.
         key: `[B, S, K, H]`.
         value: `[B, S, K, Hv]`.
-        score_mod: `(score, b, h, q_idx, kv_idx)` gives the new logit, after the scale, the soft
-            cap and the bias. One of -inf hides its key.
-        mask_mod: `(b, h, q_idx, kv_idx)` is true to keep. Blocks that it hides are skipped.
-        block_mask: such a function from `create_block_mask`, whose blocks are known. With a
-            `query_offset` they are found anew.
+        score_mod: `(score, b, h, q_idx, kv_idx)` returns the new logit. It runs after the scale,
+            the soft cap and the bias. Returning -inf masks the key.
+        mask_mod: `(b, h, q_idx, kv_idx)` returns true if the query attends to the key. Fully masked
+            blocks are skipped.
+        block_mask: a mask function with precomputed blocks, from `create_block_mask`. With a
+            `query_offset`, the blocks are recomputed.
         return_residual: as in `dot_product_attention`.
-        implementation: likewise.
-        **options: any other of its keywords, with `bias` and `mask`.
+        implementation: as in `dot_product_attention`.
+        **options: any other option of `dot_product_attention`, including `bias` and `mask`.
 
     Example:
         ALiBi with a slope of log 2, on values 10 and 40:
@@ -149,7 +151,7 @@ def flex_attention(
 
 
 def _read_offset(offset: Any, sizes: Sizes) -> Any:
-    """The functions count in int32, so a concrete position must fit it."""
+    """Reads the offset. The functions' indices are int32, so a concrete position must fit int32."""
     limits = np.iinfo(np.int32)
     last = limits.max - (sizes.queries if isinstance(sizes.queries, int) else 0)
     offset = validation.read_offset(offset, sizes)
@@ -164,7 +166,7 @@ def _read_offset(offset: Any, sizes: Sizes) -> Any:
 def _read_masks(
     mask_mod: Any, block_mask: Any, sizes: Sizes, shifted: bool
 ) -> tuple[Mod | None, tuple[Array, ...], Array | None]:
-    """Returns one function, its arrays, and its blocks if they hold for this call."""
+    """Returns one mask function, its arrays, and its blocks if they are valid for this call."""
     if block_mask is None:
         return (None, (), None) if mask_mod is None else (*read_mask_mod(mask_mod), None)
     if not isinstance(block_mask, BlockMask):

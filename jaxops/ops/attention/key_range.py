@@ -57,7 +57,8 @@ class Limits(NamedTuple):
 def key_range(limits: Limits, sizes: Sizes) -> tuple[Array, Array]:
     """Returns int32 `start, end`, `[..., T]`. Both are 0 for a query that sees nothing."""
     arrays, tree = jax.tree.flatten(limits)
-    # Each limit may be split in its own way. The ranges follow the batch, and are whole in time.
+    # Each limit may be sharded differently. The ranges are sharded like the batch, and not over
+    # time.
     labels = (*(f"batch{i}" for i in range(len(sizes.batch))), None)
     signature = Signature(tuple(visible_labels(labels, x.shape) for x in arrays), (labels,) * 2)
     start, end = with_inferred_shardings(
@@ -100,7 +101,7 @@ def _runs(ids: Array) -> tuple[Array, Array]:
     """Returns, for each position, the half-open run of equal ids that it lies in."""
     axis, length = ids.ndim - 1, ids.shape[-1]
     index = jnp.arange(length, dtype=jnp.int32)
-    # The comparison that wraps round is harmless: it marks an end that is a boundary anyway.
+    # The wrap-around comparison is harmless: it marks an end that is a boundary anyway.
     first = jnp.where(ids != jnp.roll(ids, 1, axis), index, 0)
     last = jnp.where(ids != jnp.roll(ids, -1, axis), index + 1, length)
     return lax.cummax(first, axis), lax.cummin(last, axis, reverse=True)

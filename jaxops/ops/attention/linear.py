@@ -5,7 +5,7 @@ The implementations take `query`, `key`, `value`, `beta` and `state` in the publ
 - `log_decay` `[..., T, N, 1 or H]`;
 - `lengths` `[...]`, int32 from 0 to T;
 - `resets` `[..., T]`, true at a step that starts from a state of 0, and never in the padding;
-- `dtype` and `state_dtype`, of the two results. They compute in the second.
+- `dtype` and `state_dtype`, the dtypes of the two results. Computation is in `state_dtype`.
 """
 
 import math
@@ -101,22 +101,23 @@ def linear_attention(
         S = S + outer(k, beta * (v - k @ S))    with beta: Gated DeltaNet, KDA
         output = scale * q @ S
 
-    A sequence in one call equals the same in pieces with the state carried, so T = 1 is decoding.
-    The backward pass keeps a state for each chunk of steps.
+    Processing a sequence in pieces and passing the state along gives the same result as one call,
+    so decoding is a call with T = 1. The backward pass saves one state per chunk of steps.
 
     Args:
         query: `[..., T, K, H]`. The batch axes of query, key and value broadcast.
         key: `[..., T, K, H]`. The delta rule is stable if `beta * |k|**2` is from 0 to 2.
         value: `[..., T, N, V]`, N a multiple of K. Consecutive heads share a query and a key.
-        log_decay: at most 0, and -inf forgets everything. It broadcasts to `[..., T, N]`; or, if
-            it has as many axes as the output, to `[..., T, N, H]`, a factor for each row of `S`.
+        log_decay: at most 0; -inf resets the state. It broadcasts to `[..., T, N]`. If it has as
+            many axes as the output, it broadcasts to `[..., T, N, H]` instead, with a separate
+            decay for each row of `S`.
         beta: broadcasts to `[..., T, N]`, and selects the delta rule.
-        scale: one number, by default `1 / sqrt(H)`.
+        scale: a scalar, by default `1 / sqrt(H)`.
         initial_state: `[..., N, H, V]`, by default 0. If it is donated, it is updated in place.
-        lengths: `[...]`. A step past its length gives 0, and leaves the state alone.
-        segment_ids: `[..., T]`. Each new run of equal ids starts from a state of 0, and the first
-            from `initial_state`.
-        implementation: the back end to use; by default the fastest that can take the call.
+        lengths: `[...]`. Steps past the length output 0, and leave the state unchanged.
+        segment_ids: `[..., T]`. The first run of equal ids starts from `initial_state`, and each
+            later run from a state of 0.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         The output, in the common dtype of query, key and value, and the last state.
@@ -226,7 +227,8 @@ def _read_segments(segment_ids: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError(
             f"segment_ids must have shape [..., T] = {shape}, got {ids.shape}; give each step an id"
         )
-    if isinstance(ids, np.ndarray):  # Numbered anew, since 64-bit ids may wrap round to one value.
+    # Renumber them, since distinct 64-bit ids may collide when narrowed.
+    if isinstance(ids, np.ndarray):
         return np.cumsum(np.diff(ids, prepend=ids[..., :1]) != 0, -1, np.int32)
     return ids
 

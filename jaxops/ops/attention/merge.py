@@ -1,4 +1,4 @@
-"""Joins the results of attention over disjoint sets of keys."""
+"""Combines the results of attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +31,10 @@ _OP = Op(reference.merge, _layout)
 def merge_attention(
     *results: tuple[ArrayLike, ArrayLike], implementation: Implementation | None = None
 ) -> AttentionResult:
-    """Returns attention over all keys, from the same queries' results on disjoint sets of them.
+    """Combines attention results for the same queries over disjoint sets of keys.
 
-    A part whose residual is -inf saw no key, and has no effect. Give any sinks to one part only.
+    A part whose residual is -inf attended to no key, and has no effect. Pass `sinks` to only one
+    part.
 
     Args:
         *results: pairs of an output `[..., Hv]` and its residual `[...]`, as `return_residual`

@@ -85,28 +85,28 @@ def multi_head_attention(
         head[n] = attention(Wq[n] query + bq[n], Wk[n] key + bk[n], Wv[n] value + bv[n])
         out = dropout(sum_n Wo[n] head[n] + bo) + skip
 
-    Products accumulate in at least float32, and the result has the query's type. A query past its
-    length gives 0, with no bias or skip. Padding may hold anything, NaN included.
+    Matmuls accumulate in at least float32, and the result has the query's dtype. A query past its
+    length outputs 0, with no bias or skip. Padding may hold any value, including NaN.
 
     Args:
         weights: see `MultiHeadAttnWeights`.
-        query: [..., T, query size]. The batch axes of the three inputs broadcast, so beams that
-            share their keys and values are an axis on which those have size 1.
+        query: [..., T, query size]. The batch axes of the three inputs broadcast. For beams that
+            share keys and values, give `key` and `value` size 1 on the beam axis.
         key: [..., S, key size].
         value: [..., S, value size].
         skip: the skip connection, cuDNN's `residuals`. It broadcasts to the output.
-        post_dropout_rate: the share of the output to zero; the rest is rescaled. It draws from
-            `dropout_key`, independently of the dropout on the probabilities.
-        **options: those of `dot_product_attention`, `bias` and `mask` among them. `scale` is
-            cuDNN's smScaler, `key_start` and `key_end` are its windows, and `query_offset` its
-            current index.
+        post_dropout_rate: the fraction of the output to zero; the rest is rescaled. Its mask is
+            drawn from `dropout_key`, independently of the attention dropout.
+        **options: any option of `dot_product_attention`, including `bias` and `mask`. `scale` is
+            cuDNN's smScaler, `key_start` and `key_end` are cuDNN's windows, and `query_offset` is
+            cuDNN's current index.
 
     Returns:
         [..., T, output size]. With `return_residual`, also the log-sum-exp [..., T, N], or
         [..., N, T] with `heads_first`.
 
     Example:
-        Decoding one step gives that row of the full pass:
+        Decoding one step matches that row of the full pass:
 
         >>> weights = jaxops.MultiHeadAttnWeights.init(jax.random.key(0), 8, 2)
         >>> x = jax.random.normal(jax.random.key(1), (5, 8))
@@ -198,8 +198,8 @@ def _project(
         if matrix is None:
             y = jnp.repeat(x[..., None, :], count, axis=-2)
         else:
-            # Padding has a gradient of 0, which times NaN would still be NaN in the weights'.
-            # So the product sees finite numbers alone, and their rows turn NaN afterwards.
+            # Padding has a cotangent of 0, but 0 times NaN would make the weight gradient NaN. So
+            # the matmul gets only finite values, and the affected rows are set to NaN afterwards.
             finite = jnp.isfinite(x)
             y = _product("...e,nhe->...nh", jnp.where(finite, x, 0), matrix, x.ndim - 1)
             y += nan_unless(finite.all(-1), jnp.zeros((), y.dtype))[..., None, None]
@@ -207,7 +207,7 @@ def _project(
         return y.swapaxes(-2, -3) if heads_first else y
 
     n = weights.num_heads
-    # Attention shares one head of keys and values among all queries by itself.
+    # Attention itself broadcasts a single key and value head to all query heads.
     key_heads = 1 if weights.k_weights is None and weights.v_weights is None else n
     return [
         heads(query, weights.q_weights, weights.q_biases, n),
@@ -247,7 +247,7 @@ def _combine(
 
 
 def _product(equation: str, x: Array, matrix: Array, leading: int) -> Array:
-    """Multiplies in a wide type. The `leading` axes of `x` and the heads keep their sharding."""
+    """Multiplies in a wide dtype. The `leading` axes of `x` and the heads keep their sharding."""
     dtype = accumulation_dtype(x.dtype, matrix.dtype)
     einsum = functools.partial(jnp.einsum, equation, preferred_element_type=dtype)
     rows = tuple(f"row{axis}" for axis in range(leading))

@@ -64,7 +64,7 @@ class MultiHeadAttnWeights:
         """Returns the array of this kind, or None if it is absent."""
         return getattr(self, MultiHeadAttnWeightKind.parse(kind).name.lower())
 
-    # Python would else iterate by calling `__getitem__` with 0, 1, 2 and on.
+    # Otherwise Python would iterate by calling `__getitem__` with 0, 1, 2 and so on.
     __iter__ = None
 
     @classmethod
@@ -81,7 +81,7 @@ class MultiHeadAttnWeights:
         use_bias: bool = True,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """Draws all four projections from Glorot's uniform distribution. Biases start at 0.
+        """Initializes all four projections from the Glorot uniform distribution, and biases to 0.
 
         Args:
             key: a PRNG key.
@@ -89,10 +89,10 @@ class MultiHeadAttnWeights:
             num_heads: N.
             head_dim: H and Hv; `embed_dim / num_heads` by default.
             key_dim: the size of a key before its projection; `embed_dim` by default.
-            value_dim: likewise, of a value.
-            out_dim: likewise, of the output.
+            value_dim: the size of a value before its projection; `embed_dim` by default.
+            out_dim: the size of the output; `embed_dim` by default.
             use_bias: whether there are biases.
-            dtype: a floating-point type.
+            dtype: a floating-point dtype.
         """
         size, n = positive_size(embed_dim, "embed_dim"), positive_size(num_heads, "num_heads")
         use_bias = static_flag(use_bias, "use_bias")
@@ -128,20 +128,20 @@ class MultiHeadAttnWeights:
         return cls(n, *_from_torch({k: x for k, x in state_dict.items() if x is not None}, n))
 
     def pack(self) -> Array:
-        """Returns all the weights as one flat array, of the type that they promote to.
+        """Returns all the weights as one flat array, in their promoted dtype.
 
         The arrays follow each other in the order of `MultiHeadAttnWeightKind`, each row-major in
-        the shape listed above. There is no header and no padding, and an absent kind takes no
-        room. This layout will not change. It is not cuDNN's own, which is undocumented.
+        the shape listed above. There is no header and no padding, and an absent array takes no
+        space. This layout is stable. It differs from cuDNN's own layout, which is undocumented.
         """
         arrays = [x.ravel() for x in jax.tree.leaves(checked_weights(self))]
         return jnp.concatenate(arrays) if arrays else jnp.zeros(0)
 
     def unpack(self, buffer: ArrayLike) -> Self:
-        """Undoes `pack`: returns weights with these kinds and shapes, and the buffer's values.
+        """Reads a buffer from `pack` into weights with the same structure and shapes as `self`.
 
-        They have the buffer's type. Only the shapes of `self` are read, so the result of
-        `jax.eval_shape` on `init` serves.
+        The result has the buffer's dtype. Only the shapes of `self` are read, so `self` may come
+        from `jax.eval_shape` on `init`.
         """
         return _unpack(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, float), self), buffer)
 

@@ -1,4 +1,4 @@
-"""Checks how a batch lies in its pages, and reduces that to one range of keys per query."""
+"""Validates a batch's page table, and reduces it to one range of keys per query."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from jaxops.ops.attention.key_range import FARTHEST, Window
 
 
 class Paging(NamedTuple):
-    """The page table `[B, most pages]`, the key lengths `[B]`, and perhaps the query starts."""
+    """The page table `[B, max pages]`, the key lengths `[B]`, and optional query starts."""
 
     table: Any
     lengths: Any
@@ -28,7 +28,7 @@ def read_paging(
     pages: tuple[int, ...],
     before: int | None,
 ) -> Paging:
-    """Checks them against the queries, `[B, T]` or `[tokens]`, and the pool's `[P, page]`."""
+    """Checks the paging arrays against the queries, `[B, T]` or `[tokens]`, and the pool."""
     table = as_positions(table, "page_table")
     if table.ndim != 2 or (starts is None and table.shape[0] != rows[0]):
         raise ValueError(
@@ -95,7 +95,7 @@ def key_ranges(
 ) -> tuple[Array | None, Array, Array]:
     """Returns the query starts, sorted and in bounds, and each query's first key and its end.
 
-    Within a sequence neither edge ever falls. Padding has the range from 0 to 0.
+    Within a sequence, neither bound ever decreases. Padding has the empty range from 0 to 0.
     """
 
     def ranges(position: Array, length: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Attention on a cache that is kept in pages."""
+"""Attention over a paged KV cache."""
 
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
@@ -35,7 +35,7 @@ class _Options(TypedDict, total=False):
 
 
 class _Arrays(NamedTuple):
-    """Beside these, an implementation gets the table, and each query's range of keys."""
+    """The operands other than the page table and each query's range of keys."""
 
     query: Array
     key_pages: Array
@@ -129,36 +129,37 @@ def paged_attention(
 ) -> Array | AttentionResult:
     """Computes attention over a paged KV cache, reading the pages in place.
 
-    A sequence's queries are its last positions, and their keys are already written. The pool is
-    read in place, and sequences may share pages. Whatever no query sees may hold anything: other
-    pages, the rest of a last page, and table entries past the length or before the window.
+    The queries are the last positions of each sequence, and their keys must already be in the pool.
+    Sequences may share pages. Entries that no query attends to may hold any value: other pages, the
+    rest of a last page, and table entries past the length or before the window.
 
-    A concrete length beyond the table, or a concrete entry out of range that a query would see,
-    raises. A traced one hides those keys, and moves no query. Derivatives are the reference's,
-    which gathers every page in the table: train with `dot_product_attention`.
+    A concrete length beyond the table raises an error, as does a concrete out-of-range table entry
+    that a query would attend to. If the value is traced, those keys are masked instead, and query
+    positions are unchanged. Derivatives use the reference implementation, which gathers every page
+    in the table, so train with `dot_product_attention`.
 
     Args:
         query: `[B, T, N, H]`; or with `query_starts`, `[tokens, N, H]`.
         key_pages: `[P, page, K, H]`, with N a multiple of K.
         value_pages: `[P, page, K, Hv]`.
-        page_table: `[B, most pages]`. Key s of sequence b is row `s % page` of the page
+        page_table: `[B, max pages]`. Key s of sequence b is row `s % page` of the page
             `page_table[b, s // page]`.
-        key_lengths: `[B]`, each sequence's number of keys, those of its queries included.
+        key_lengths: `[B]`, each sequence's number of keys, including those of the current queries.
         query_starts: `[B + 1]`. Sequence b has the rows from `query_starts[b]` up to
-            `query_starts[b + 1]`, perhaps none. Any other row is padding, and gives 0.
-        is_causal: a query sees no key past its own position.
+            `query_starts[b + 1]`, which may be none. All other rows are padding, and output 0.
+        is_causal: whether to mask keys after the query's own position.
         scale: as in `dot_product_attention`.
-        local_window_size: likewise.
-        logits_soft_cap: likewise.
-        sinks: likewise.
-        key_scale: broadcasts to `[P, page, K]`. The true key is the stored one, which may then be
-            int8, times its scale.
-        value_scale: the same for the values.
+        local_window_size: as in `dot_product_attention`.
+        logits_soft_cap: as in `dot_product_attention`.
+        sinks: as in `dot_product_attention`.
+        key_scale: dequantization scales for `key_pages`, which may then be int8. It broadcasts to
+            `[P, page, K]`, and multiplies the stored key.
+        value_scale: dequantization scales for `value_pages`, like `key_scale`.
         return_residual: also return the log-sum-exp of each query's logits and sink.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
-        The output, in the query's type and in its shape but for the last axis, Hv. With
+        The output, with the query's dtype and shape, except that the last axis is Hv. With
         `return_residual`, an `AttentionResult`.
 
     Example:
@@ -241,7 +242,7 @@ def _paged_attention(
     arrays = _Arrays(*arrays[:3], *map(widened, arrays[3:], (3, 3, 1, 1)))
     pool, page = arrays.key_pages.shape[:2]
     table = arguments.clamp_positions(paging.table, -1, np.iinfo(np.int32).max)
-    table = table[:, :0] if pool == 0 else table  # No entry can be right.
+    table = table[:, :0] if pool == 0 else table  # An empty pool has no valid entry.
     room = table.shape[1] * page
     starts, start, end = key_ranges(paging, arrays.query.shape[:-2], room, window)
     before, after = window

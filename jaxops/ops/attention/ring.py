@@ -31,7 +31,7 @@ from jaxops.reference.attention.merge import merge
 
 # An output, at least float32, and its log-sum-exp, over some of the keys.
 _Partial = tuple[Array, Array]
-# The options of a quantized cache, which would have to go round with the keys.
+# The scales of a quantized cache, which would have to rotate with the keys.
 _UNTRAVELLED = {"key_scale", "value_scale"}
 
 
@@ -77,17 +77,19 @@ def ring_attention(
 ) -> Array | AttentionResult:
     """Computes `dot_product_attention` inside `shard_map`, with the time axis sharded in order.
 
-    Keys and values travel round the devices, and each device attends to one shard at a time. So
-    memory on a device falls in proportion to their number, in the backward pass too.
+    Keys and values rotate around the devices, and each device attends to one shard at a time.
+    Memory per device is therefore inversely proportional to the number of devices, in the backward
+    pass too.
 
     Args:
         query: this device's queries, `[..., T / devices, N, H]`.
         key: this device's keys, `[..., S / devices, K, H]`.
-        value: this device's values, likewise.
+        value: this device's values, `[..., S / devices, K, Hv]`.
         axis_name: the mesh axis over which time is sharded.
-        **options: those of `dot_product_attention`. Lengths and positions are global. An array
-            with an axis of queries (`segment_ids`, `key_start`, `key_end`, `bias`, `mask`) is
-            sharded with them; the last axis of `bias` and `mask` spans all S keys.
+        **options: any option of `dot_product_attention` except `key_scale` and `value_scale`.
+            Lengths and positions are global. Arrays with a query axis (`segment_ids`, `key_start`,
+            `key_end`, `bias`, `mask`) are sharded like the queries; the last axis of `bias` and
+            `mask` spans all S keys.
 
     Returns:
         What `dot_product_attention` returns for this device's queries.
@@ -135,7 +137,7 @@ def _ring_attention(
 
 
 class _Ring:
-    """The two passes. At step i a device holds the keys of the device i places before it."""
+    """The forward and backward passes. At step i, device d holds the keys of device d - i."""
 
     def __init__(self, options: Options, implementation: Implementation | None) -> None:
         self.options, self.implementation, self.axis = options, implementation, options.sizes.ring
@@ -145,7 +147,7 @@ class _Ring:
         before, after = options.window
         aligned = options.offset == 0 and options.sizes.queries == self.shard > 0
         if aligned and before is not None and after == 0:
-            # A causal window reaches only so many shards back.
+            # A causal window reaches back only a limited number of shards.
             self.steps = min(self.devices, 1 - (-before // self.shard))
 
     def forward(self, *arrays: Any) -> _Partial:
@@ -203,7 +205,7 @@ class _Ring:
         return jax.tree.map(functools.partial(lax.ppermute, axis_name=self.axis, perm=pairs), tree)
 
     def _attend(self, operands: Operands, held: tuple[Array, Array], step: Array) -> _Partial:
-        """Attends to the keys in hand, with everything that is global moved to their frame."""
+        """Attends to the current shard of keys, with global positions made relative to it."""
         first = ((lax.axis_index(self.axis) - step) % self.devices * self.shard).astype(jnp.int32)
         start, end = (jnp.clip(x - first, 0, self.shard) for x in operands[3:5])
         start, end = (jnp.where(start < end, x, 0) for x in (start, end))
@@ -233,12 +235,12 @@ def _travelling(gradients: dict[str, Array]) -> dict[str, Array]:
 
 
 def _only(share: Array, x: Array) -> Array:
-    """Zeroes `x` for the queries that see nothing here. Padded ones may bring NaN cotangents."""
+    """Zeroes `x` for queries with no key in this shard. Padding may have NaN cotangents."""
     return jnp.where(share == 0, 0, x)
 
 
 def _share(lse: Array, total: Array) -> Array:
-    """Returns the part of the softmax's mass that lies on some keys; 0 where there is none."""
+    """Returns the fraction of the softmax's mass on a subset of keys, or 0 if it has none."""
     return jnp.exp(lse - jnp.where(total == -jnp.inf, 0, total))
 
 

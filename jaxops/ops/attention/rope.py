@@ -28,16 +28,17 @@ def rope(
 ) -> Array:
     """Rotates pair i of each head's features by the angle `position * frequencies[i]`.
 
-    Angles are taken in float64, so a far position is as exact as a near one. Positions and
-    frequencies that are Python numbers or NumPy arrays keep their 64 bits. The result has the type
-    of `x`.
+    Angles are computed in float64, so large positions are as accurate as small ones. Positions and
+    frequencies given as Python numbers or NumPy arrays keep their 64-bit precision. The result has
+    the dtype of `x`.
 
     Args:
         x: `[..., T, N, H]`.
         positions: broadcasts to `[..., T]`. Integers, or real numbers for interpolated positions.
         base: sets the default frequencies, `base ** (-2 * i / H)`, for which H must be even.
-        frequencies: `[F]`, in radians a position. The first 2F features turn; the rest stay.
-            The result of `rope_frequencies` also scales them by its `attention_factor`.
+        frequencies: `[F]`, in radians per position. The first 2F features are rotated, and the rest
+            are unchanged. If this is the result of `rope_frequencies`, the rotated features are
+            also multiplied by its `attention_factor`.
         interleaved: pairs features 2i and 2i + 1, as GPT-J does. The default pairs i and i + F,
             as Llama does in Hugging Face's layout.
 
@@ -85,7 +86,7 @@ def _read_exact(x: Any, name: str) -> Any:
 
 
 def _terms(x: Any) -> list[Any]:
-    """Returns arrays that add up to `x`, and that JAX takes whole even without 64-bit mode."""
+    """Splits `x` into arrays that sum to it, so that no precision is lost without 64-bit mode."""
     if not isinstance(x, np.ndarray) or x.itemsize < 8:
         return [x]
     terms, rest = [], x.astype(np.float64)
@@ -96,7 +97,7 @@ def _terms(x: Any) -> list[Any]:
 
 
 def _angles(positions: list[Array], frequencies: list[Array], dtype: Any) -> Array:
-    """Returns `[..., T, 1, F]` in [-pi, pi], where `dtype` has digits enough for them."""
+    """Returns angles `[..., T, 1, F]`, reduced to [-pi, pi] so that `dtype` is precise enough."""
 
     def total(terms: list[Array], dtype: Any) -> Array:
         return sum((x.astype(dtype) for x in terms[1:]), terms[0].astype(dtype))
@@ -128,7 +129,7 @@ def _rope(
     def rotate(*arrays: Array) -> tuple[Array]:
         return (_rotated(*jax.tree.unflatten(tree, arrays), interleaved=interleaved),)
 
-    # The result is split as `x` is, however the others are.
+    # The result is sharded like `x`, whatever the other operands' shardings.
     labels = tuple(f"axis{i}" for i in range(x.ndim))
     signature = Signature((labels, *((None,) * jnp.ndim(y) for y in arrays[1:])), (labels,))
     return with_inferred_shardings(rotate, signature, arrays)[0]
@@ -140,7 +141,7 @@ def _rotated(
     dtype, pairs = arguments.accumulation_dtype(x.dtype), frequencies[0].size
     angles = _angles(positions, frequencies, dtype)
     gain = 1 if factor is None else jnp.asarray(factor, dtype)
-    # Unless they are stored, XLA computes the sines again for every head.
+    # Unless the sines are materialized, XLA recomputes them for every head.
     cos, sin = lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
     turned, rest = x[..., : 2 * pairs].astype(dtype), x[..., 2 * pairs :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, -1)

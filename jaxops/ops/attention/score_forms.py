@@ -1,7 +1,7 @@
-"""Finds the part of a score function that is a bias, which needs no products.
+"""Extracts the part of a score function that is an additive bias, independent of the score.
 
-Most are nothing but a bias. Of any other, the pairs that it hides whatever their score are one,
-so that padding is known before it is multiplied.
+Most score functions are only a bias. For any other, the positions that it always sets to -inf
+become the bias, so that padding is known before the matmul.
 """
 
 import functools
@@ -19,7 +19,7 @@ Closure = tuple[Mod, tuple[Any, ...]]
 
 
 def split(mod: Mod, arrays: Sequence[Any]) -> tuple[Closure | None, Closure | None]:
-    """Returns a bias of the indices alone, and what is left to do to the score after adding it."""
+    """Returns a bias that depends only on the indices, and the function to apply after it."""
     mod, arrays = mods.hoisted(mod, arrays)
     score, *indices = mod.jaxpr.invars
     zero, dtypes = np.zeros((), score.aval.dtype), [x.aval.dtype for x in indices]

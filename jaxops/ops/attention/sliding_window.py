@@ -1,4 +1,4 @@
-"""The products of dilated sliding-window attention, on checked arguments."""
+"""The matmuls of dilated sliding-window attention, on validated arguments."""
 
 from typing import Any, Literal
 
@@ -67,7 +67,7 @@ def window_mask(like: Array, dilation: Array, lengths: Array, *, w: int) -> Arra
 
 
 def _clamped(dilation: Array, steps: int) -> Array:
-    """Beyond the length, a dilation addresses no more steps."""
+    """Clamps the dilation to the length, beyond which it addresses no other step."""
     return clamp_positions(dilation, 1, steps + 1)
 
 

@@ -180,7 +180,7 @@ def read_offset(offset: Any, sizes: Sizes) -> Any:
 
 
 def _window_edges(offset: Any, window: Window, sizes: Sizes) -> tuple[Any, Any]:
-    """Returns the first query's window. A huge offset and a huge side may cancel."""
+    """Returns the first query's window. A huge offset and a huge window size may cancel."""
     offset, (before, after) = read_offset(offset, sizes), window
     return (
         None if before is None else arguments.shift_positions(offset, -before, FARTHEST),
@@ -191,8 +191,8 @@ def _window_edges(offset: Any, window: Window, sizes: Sizes) -> tuple[Any, Any]:
 def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
     queries, keys = sizes.all_queries, sizes.keys
     if offset is not None:
-        # Only the two offsets that shapes alone give are static. Were every concrete one, an
-        # eager decoding loop would compile at each step.
+        # Only the two offsets that follow from the shapes are static. If every concrete offset were
+        # static, an eager decoding loop would recompile at each step.
         usual = (0, keys - queries)
         return offset if isinstance(offset, int) and offset in usual and queries != 1 else None
     if window != (None, None) and queries != keys:
@@ -206,7 +206,7 @@ def _static_offset(offset: Any, window: Window, sizes: Sizes) -> int | None:
 
 
 def _fit(x: Any, target: tuple[int, ...], name: str, form: str) -> Any:
-    """Checks that `x` broadcasts to `target`. Extra leading axes of size 1 go, as in jax.nn."""
+    """Checks that `x` broadcasts to `target`. Drops extra leading axes of size 1, like jax.nn."""
     extra = x.ndim - len(target)
     if extra > 0 and math.prod(x.shape[:extra]) == 1:
         x = x.reshape(x.shape[extra:])
@@ -328,12 +328,12 @@ def read_sinks(sinks: Any, heads: int) -> Array | None:
 
 
 def read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
-    """Returns the static factor of the logits' scale, and perhaps a traced one."""
+    """Returns the static factor of the logits' scale, and optionally a traced one."""
     if scale is None:
         if not jax.export.is_symbolic_dim(head_size):
             return 1 / math.sqrt(max(head_size, 1)), None
         scale = jnp.asarray(head_size) ** -0.5
-    # Were a concrete array static too, each new value would compile.
+    # If a concrete array were static too, each new value would recompile.
     if not isinstance(scale, jax.Array | np.ndarray):
         return arguments.static_float(scale, "scale"), None
     if scale.ndim:
@@ -343,13 +343,13 @@ def read_scale(scale: Any, head_size: int) -> tuple[float, Array | None]:
 
 
 def read_soft_cap(cap: Any, *dtypes: Any) -> float | None:
-    """Reads the cap on logits that are computed from arrays of these types."""
+    """Reads the cap on logits that are computed from arrays of these dtypes."""
     if cap is None:
         return None
     cap = arguments.static_float(cap, "logits_soft_cap")
     if not cap > 0:
         raise ValueError(f"logits_soft_cap must be positive, got {cap}; pass None for no cap")
-    # Dividing by a cap outside these bounds would leave the range. One above them changes no logit
-    # that has digits left after its point, and one below leaves them all as good as 0.
+    # Dividing by a cap outside these bounds would overflow or underflow. A larger cap changes no
+    # logit that still has a fractional part, and a smaller one makes every logit effectively 0.
     bound = math.sqrt(jnp.finfo(arguments.accumulation_dtype(*dtypes)).max)
     return None if cap > bound else max(cap, 1 / bound)

@@ -1,9 +1,9 @@
 """`lstm` and `gru`.
 
-Their implementations take `x` [B, T, M], perhaps flags `valid` [B, T], the state `h` and an LSTM's
-`c` [B, D], and the weights by their names, all of one type. The options are the `cell` ("lstm" or a
-GRU's convention), the names of its `activations`, and `reverse`. An LSTM may have a `projection`
-[D, P], and `h` is then [B, P]. The valid steps of a sequence are its first.
+Their implementations take `x` [B, T, M], an optional mask `valid` [B, T], the state `h` and an
+LSTM's `c` [B, D], and the weights by name, all in one dtype. The options are the `cell` ("lstm" or
+a GRU's convention), the names of its `activations`, and `reverse`. An LSTM may have a `projection`
+[D, P], and `h` is then [B, P]. The valid steps are a prefix of each sequence.
 """
 
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class LSTMResult(NamedTuple):
 
 
 class GRUResult(NamedTuple):
-    """The hidden state of every step, and of the last one taken."""
+    """The hidden state at every step, and the state after the last valid step."""
 
     hidden: Array
     h_last: Array
@@ -86,16 +86,17 @@ def lstm(
         c = A(zc) * G(zi + pi * c) + c * G(zf + pf * c)
         h = C(c) * G(zo + po * c)
 
-    The state is carried in at least float32, and results have the type of `x`. The last state
-    keeps the type of a wider `initial_state`, so that a stream can be run one step at a time.
+    The state is carried in at least float32, and results have the dtype of `x`. The last state
+    keeps the dtype of a wider `initial_state`, so that a stream can be run one step at a time.
 
     Args:
         x: [..., T, M].
         weights: see `LSTMWeights`.
-        lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
+        lengths: [...]. Steps past the length output 0 and have no effect, even if they hold NaN.
         initial_state: (h, c), each broadcast to [..., D]. Zeros by default.
-        reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
-        implementation: the back end to use; by default the fastest that can take the call.
+        reverse: whether to run each sequence backward from its own last step. Outputs stay at their
+            inputs' positions.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `hidden` [..., T, D], and `state`, the pair (h_last, c_last) after the last step taken.
@@ -143,16 +144,17 @@ def gru(
         "paddle":         s = A(zs + (r * h) @ Ws);                   h = u * s + (1 - u) * h
         "paddle_origin":  s = A(zs + (r * h) @ Ws);                   h = u * h + (1 - u) * s
 
-    The state is carried in at least float32, and results have the type of `x`. The last state
-    keeps the type of a wider `initial_state`, so that a stream can be run one step at a time.
+    The state is carried in at least float32, and results have the dtype of `x`. The last state
+    keeps the dtype of a wider `initial_state`, so that a stream can be run one step at a time.
 
     Args:
         x: [..., T, M].
         weights: see `GRUWeights`. They carry the convention.
-        lengths: [...]. Later steps give 0 and have no effect, even if they hold NaN.
+        lengths: [...]. Steps past the length output 0 and have no effect, even if they hold NaN.
         initial_state: broadcast to [..., D]. Zeros by default.
-        reverse: walk each sequence from its own last step. Outputs stay at their inputs' places.
-        implementation: the back end to use; by default the fastest that can take the call.
+        reverse: whether to run each sequence backward from its own last step. Outputs stay at their
+            inputs' positions.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
         `hidden` [..., T, D], and `h_last` [..., D], the state after the last step taken. For

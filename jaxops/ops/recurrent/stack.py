@@ -36,16 +36,16 @@ def rnn(
     dropout_key: Array | None = None,
     implementation: Implementation | None = None,
 ) -> RNNResult:
-    """Runs a whole LSTM or GRU module, as PyTorch does with `batch_first=True`.
+    """Runs a multi-layer LSTM or GRU, like PyTorch's modules with `batch_first=True`.
 
     Args:
         x: [..., T, I].
         weights: see `RNNWeights`.
-        lengths: as in `lstm`. They give what a packed sequence does.
+        lengths: as in `lstm`. The results match those for a PyTorch packed sequence.
         initial_state: (h, c) for an LSTM and h for a GRU, each broadcast to
             [layers * directions, ..., D]. With a projection h is narrower. Zeros by default.
-        dropout_rate: the share of the outputs of each layer but the last that is dropped.
-        dropout_key: the PRNG key that it needs.
+        dropout_rate: the dropout rate on the output of every layer except the last.
+        dropout_key: a PRNG key, required for dropout.
         implementation: as in `lstm`.
 
     Returns:

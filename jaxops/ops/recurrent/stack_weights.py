@@ -19,7 +19,7 @@ from jaxops.ops.recurrent.weights import GRU_ORDER, LSTM_ORDER, reordered
 Cell: TypeAlias = Literal["lstm", "gru"]
 _ORDERS = {"lstm": LSTM_ORDER, "gru": GRU_ORDER}
 _PROJECTION = "weight_hr"
-# Each layer is separate arrays and a separate loop to compile, however small it is.
+# Each layer adds arrays and a loop to compile, however small it is.
 _MOST_LAYERS = 1024
 
 
@@ -30,9 +30,9 @@ class RNNWeights:
     """The weights of `rnn`: a pytree with a leaf for each of PyTorch's parameters.
 
     Attributes:
-        layers: for each layer, a dictionary for each of its one or two directions. "weight_ih",
-            "weight_hh" and perhaps "bias_ih" and "bias_hh" have the layout of `LSTMWeights` or
-            `GRUWeights`. An LSTM may have a projection "weight_hr", [D, P].
+        layers: for each layer, one dictionary per direction. "weight_ih", "weight_hh" and the
+            optional "bias_ih" and "bias_hh" have the layout of `LSTMWeights` or `GRUWeights`. An
+            LSTM may have a projection "weight_hr", [D, P].
         cell: "lstm" or "gru".
 
     Example:
@@ -56,7 +56,7 @@ class RNNWeights:
         bidirectional: bool = False,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """Draws weights as PyTorch does: uniformly within 1 / sqrt(hidden_size)."""
+        """Initializes weights as PyTorch does: uniformly within ±1 / sqrt(hidden_size)."""
         given = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
         first, size, depth = (positive_size(x, name) for name, x in given.items())
         if depth > _MOST_LAYERS:
@@ -76,7 +76,7 @@ class RNNWeights:
     def from_torch(cls, state_dict: Mapping[str, Any]) -> Self:
         """Loads the `state_dict()` of an `nn.LSTM` or `nn.GRU`. Tensors are copied.
 
-        Its names and shapes tell the cell, the layers, the directions, and any projection.
+        The cell, layers, directions and any projection are inferred from its names and shapes.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
@@ -128,9 +128,9 @@ class RNNWeights:
         return cls(layers, cell)
 
     def to_torch(self) -> dict[str, np.ndarray[Any, Any]]:
-        """Returns that `state_dict` again, as NumPy arrays that `torch.from_numpy` takes.
+        """Returns a PyTorch `state_dict`, as NumPy arrays that `torch.from_numpy` accepts.
 
-        NumPy has no bfloat16 or float8 of its own, so those come as float32, which is exact.
+        NumPy has no native bfloat16 or float8, so those are widened to float32, which is exact.
         """
         return dict(self._parameters())
 

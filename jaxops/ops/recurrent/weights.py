@@ -27,7 +27,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Convention: TypeAlias = Literal["torch", "paddle", "paddle_origin"]
 _STATIC = {"static": True}
-# Where our gates lie among PyTorch's: input, forget, candidate, output; reset, update, candidate.
+# Our gates' indices in PyTorch's order, which is input, forget, candidate, output for an LSTM, and
+# reset, update, candidate for a GRU.
 LSTM_ORDER, GRU_ORDER = (2, 0, 1, 3), (1, 0, 2)
 
 
@@ -65,8 +66,8 @@ class LSTMWeights:
         bias: [4D], or None.
         peephole: [3D] for the input, forget and output gates, or None.
         act_gate: the gates' activation: "sigmoid", "tanh", "relu" or "identity".
-        act_cand: the candidate's.
-        act_cell: the cell's, on its way to the hidden state.
+        act_cand: the candidate's activation.
+        act_cell: the activation applied to the cell state to give the hidden state.
 
     Example:
         >>> jaxops.LSTMWeights.init(jax.random.key(0), 3, 5).weight_h.shape
@@ -85,7 +86,7 @@ class LSTMWeights:
     def init(
         cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
     ) -> Self:
-        """Draws weights as `torch.nn.LSTM` does: uniformly within 1 / sqrt(hidden_size)."""
+        """Initializes weights like `torch.nn.LSTM`: uniformly within ±1 / sqrt(hidden_size)."""
         return cls.from_torch(*_draw(key, input_size, hidden_size, 4, dtype))
 
     @classmethod
@@ -101,7 +102,7 @@ class LSTMWeights:
         act_cand: str | int = "tanh",
         act_cell: str | int = "tanh",
     ) -> "LSTMWeights":
-        """Loads the weights of Paddle's `lstm` or `fusion_lstm`, whose layout is this class's.
+        """Loads the weights of Paddle's `lstm` or `fusion_lstm`, which use this class's layout.
 
         Paddle stores the peepholes after the bias, in one array [1, 7D]: pass the two parts.
         """
@@ -145,7 +146,7 @@ class GRUWeights:
             multiplies. Paddle has none.
         convention: "torch", "paddle" or "paddle_origin". `gru` gives their formulas.
         act_gate: the gates' activation: "sigmoid", "tanh", "relu" or "identity".
-        act_cand: the candidate's.
+        act_cand: the candidate's activation.
 
     Example:
         >>> jaxops.GRUWeights.init(jax.random.key(0), 3, 5).convention
@@ -164,7 +165,7 @@ class GRUWeights:
     def init(
         cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
     ) -> Self:
-        """Draws weights as `torch.nn.GRU` does, for its convention."""
+        """Initializes weights like `torch.nn.GRU`, with the "torch" convention."""
         return cls.from_torch(*_draw(key, input_size, hidden_size, 3, dtype))
 
     @classmethod
@@ -188,7 +189,7 @@ class GRUWeights:
             bias: [3D], or None.
             origin_mode: whether the update gate weighs the old state rather than the candidate.
             act_gate: the gates' activation.
-            act_cand: the candidate's.
+            act_cand: the candidate's activation.
         """
         packed, size = _read_recurrent(weight_h_packed, "weight_h_packed", 3)
         weight_h = jnp.hstack(cut(packed.ravel(), [(size, 2 * size), (size, size)]))
@@ -230,7 +231,7 @@ def checked_lstm(weights: LSTMWeights) -> LSTMWeights:
 
 
 def checked_gru(weights: GRUWeights) -> GRUWeights:
-    """Does for a GRU what `checked_lstm` does."""
+    """Returns GRU weights as JAX arrays of agreeing shapes, with canonical activation names."""
     shared, size = _check_shared(weights, GRUWeights, 3)
     if weights.convention not in get_args(Convention):
         raise ValueError(
@@ -298,7 +299,7 @@ def add_biases(a: Array | None, b: Array | None) -> Array | None:
 
 
 def gru_biases(bias_x: Array | None, bias_h: Array | None) -> tuple[Array | None, Array | None]:
-    """Makes a GRU's `bias` and `candidate_bias` of PyTorch's two, which have our order."""
+    """Builds a GRU's `bias` and `candidate_bias` from PyTorch's two biases, in our gate order."""
     if bias_h is None:
         return bias_x, None
     size = len(bias_h) // 3

@@ -18,7 +18,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 class Slices(NamedTuple):
-    """An array, the elements of it that take part, and the axes that make up one slice."""
+    """An array, its optional mask, and the axes that make up one slice."""
 
     x: Array
     where: Array | None
@@ -47,7 +47,7 @@ def read_slices(name: str, x: Any, axis: Axis, where: Any, *, real: bool = False
 
 
 def read_dtype(dtype: Any, name: str) -> DType:
-    """Reads a numeric type. As in `jax.numpy`, a 64-bit one needs 64-bit mode."""
+    """Reads a numeric dtype. As in `jax.numpy`, a 64-bit one needs 64-bit mode."""
     try:
         asked = np.dtype(object) if isinstance(dtype, Array) else jnp.dtype(dtype)
     except (TypeError, ValueError):
@@ -61,17 +61,17 @@ def read_dtype(dtype: Any, name: str) -> DType:
 
 
 def inexact_dtype(dtype: DType) -> DType:
-    """Returns `dtype`, or the default floating-point type for integers and booleans."""
+    """Returns `dtype`, or the default floating-point dtype for integers and booleans."""
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else jax.dtypes.canonicalize_dtype(float)
 
 
 def real_dtype(dtype: DType) -> DType:
-    """Returns the type of a norm or variance of numbers of type `dtype`."""
+    """Returns the dtype of a norm or variance of numbers of dtype `dtype`."""
     return jnp.finfo(inexact_dtype(dtype)).dtype
 
 
 def total_dtype(dtype: DType) -> DType:
-    """Returns the type of a sum or product: integers widen to the default width."""
+    """Returns the dtype of a sum or product: integers widen to the default width."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return dtype
     unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
@@ -84,6 +84,6 @@ def at_rank(where: Array | None, ndim: int) -> Array | None:
 
 
 def axis_labels(ndim: int, axes: Sequence[int]) -> tuple[Labels, Labels]:
-    """Labels the axes of an array, of which only the kept ones may be split, and of its result."""
+    """Labels the axes of an array and of its result. Only non-reduced axes may be sharded."""
     labels = tuple(None if a in axes else f"kept{a}" for a in range(ndim))
     return labels, tuple(label for label in labels if label)

@@ -1,4 +1,4 @@
-"""Whether any or all elements are not zero, or how many."""
+"""`any`, `all` and `count_nonzero`."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def any(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Tells of each slice whether an element is not zero, as NaN is. The arguments are `sum`'s.
+    """Tests whether any element is nonzero. NaN is nonzero. The arguments are as in `sum`.
 
     Example:
         >>> jaxops.any(jnp.array([[0.0, 0.0], [0.0, jnp.nan]]), axis=1).tolist()
@@ -59,7 +59,7 @@ def all(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Tells of each slice whether no element is zero. The arguments are those of `sum`.
+    """Tests whether all elements of each slice are nonzero. The arguments are as in `sum`.
 
     Example:
         >>> jaxops.all(jnp.array([[1, 0], [2, 3]]), axis=1).tolist()
@@ -78,7 +78,7 @@ def count_nonzero(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Counts each slice's elements that are not zero. The arguments are those of `sum`.
+    """Counts the nonzero elements of each slice. The arguments are as in `sum`.
 
     Example:
         >>> jaxops.count_nonzero(jnp.array([[1, 0], [2, 3]]), axis=1).tolist()

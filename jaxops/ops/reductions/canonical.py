@@ -1,9 +1,10 @@
-"""The one form that every reduction takes, and its implementations.
+"""The canonical call that every reduction becomes, and its implementations.
 
-The operands are `x`, and perhaps a mask `where` of the same rank. The options are the `reduction`,
-the sorted `axes`, `propagate_nan`, the result's `dtype`, and perhaps an `index_dtype`. The outputs,
-(values,) or (values, indices), lack the reduced axes. The hint `insisted` says that the call names
-the CPU's kernel, which then runs even if that stores `x`.
+The operands are `x`, and an optional mask `where` of the same rank. The options are the
+`reduction`, the sorted `axes`, `propagate_nan`, the result's `dtype`, and an optional
+`index_dtype`. The outputs, (values,) or (values, indices), lack the reduced axes. The hint
+`insisted` means that the caller requested the CPU kernel, which then runs even if that materializes
+`x`.
 """
 
 from collections.abc import Sequence
@@ -87,7 +88,7 @@ def reduce(
             name,
             {"x": x, "where": where},
             implementation,
-            # A norm's derivative divides by it, and needs it before it is rounded.
+            # A norm's derivative divides by the norm, and needs its unrounded value.
             dtype=accumulation_dtype(dtype) if has_rule and not reduction.picks else dtype,
             index_dtype=None if index_dtype is None else position_dtype,
             insisted=implementation == "llvm",
@@ -97,7 +98,7 @@ def reduce(
     values, *indices = (
         derivatives.with_derivative(run, x, where, **options) if has_rule else run(x, where)
     )
-    # In an unsigned type, -1 wraps round to the largest value.
+    # In an unsigned dtype, -1 wraps round to the largest value.
     outputs = [values.astype(dtype), *(i.astype(index_dtype) for i in indices)]
     return [jnp.expand_dims(y, axes) if keepdims else y for y in outputs]
 

@@ -1,4 +1,4 @@
-"""Derivatives of the reductions whose formula has a kink, written in terms of their result.
+"""Derivatives of the reductions that are not smooth, written in terms of their result.
 
 So no implementation is differentiated, and a gradient costs one more pass over the input.
 """
@@ -21,7 +21,7 @@ from jaxops.ops.reductions.arguments import axis_labels
 
 
 def has_rule(reduction: Reduction) -> bool:
-    """Tells whether `with_derivative` serves. JAX differentiates the formula of any other."""
+    """Tells whether `with_derivative` applies. JAX differentiates other reductions itself."""
     return reduction.picks or bool(reduction.order)
 
 
@@ -76,7 +76,7 @@ def _tangent(
 
 
 def _equal(a: Array, b: Array) -> Array:
-    """Compares a narrow type by its bits. XLA may skip the rounding of either side's value."""
+    """Compares a narrow dtype by its bits. XLA may skip the rounding of either side's value."""
     a, b = lax.stop_gradient((a, b))
     if a.dtype.itemsize >= 4:
         return a == b
@@ -94,10 +94,11 @@ def _norm_slopes(
         x, share = _half_deviations(x, where, axes), 2 / jnp.maximum(count(x, where, axes), 1)
         if not reduction.takes_root:
             return x * (2 * share)
-    # Every division is made safe before it is selected, or its own derivative would be NaN.
+    # Guard every divisor before the select, or the division's own derivative would be NaN.
     live = y != 0 if where is None else (y != 0) & where.any(axes, keepdims=True)
     y = masked(y, live, 1)
-    # XLA stores a quotient rather than repeat it. But near the top of the range 1 / y is 0.
+    # XLA would materialize a quotient rather than recompute it, which favours multiplying by 1 / y.
+    # But near the dtype's maximum, 1 / y underflows to 0.
     shrink = jnp.where(y > 1, 0.25, 1).astype(y.dtype)
     if reduction.order == 2:
         slopes = x * masked(shrink, live) * (1 / (y * shrink))
@@ -108,7 +109,10 @@ def _norm_slopes(
 
 
 def _half_deviations(x: Array, where: Array | None, axes: tuple[int, ...]) -> Array:
-    """Halved, none overflows. The passes differ in sign, or XLA would store what they share."""
+    """Returns half of each deviation from the mean, which cannot overflow.
+
+    The two passes use opposite signs, or XLA would materialize their common subexpression.
+    """
     origin = pivot(x, where, axes) / 2
     offset = average(origin + x * -0.5, where, axes)
     return masked(x * 0.5 + -origin + offset, where)

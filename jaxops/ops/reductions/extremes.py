@@ -16,7 +16,7 @@ from jaxops.ops.reductions.canonical import reduce_slices
 
 
 class ValuesAndIndices(NamedTuple):
-    """The winning elements, and their row-major positions within the reduced axes."""
+    """The selected elements, and their row-major positions within the reduced axes."""
 
     values: Array
     indices: Array
@@ -32,11 +32,10 @@ def max(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the largest element of each slice, in the type of `x`.
+    """Returns the largest element of each slice, in the dtype of `x`.
 
-    A NaN wins. Tied elements share the gradient equally. Where `where` leaves nothing, the result
-    is the lowest value of the type; an axis of size 0 is an error. The arguments are those of
-    `sum`.
+    NaN propagates. Tied elements share the gradient equally. A fully masked slice returns the
+    dtype's lowest value, and reducing an axis of size 0 is an error. The arguments are as in `sum`.
 
     Example:
         >>> jaxops.max(jnp.array([[1, 7], [4, 2]]), axis=0).tolist()
@@ -55,7 +54,7 @@ def min(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns the smallest element of each slice. It mirrors `max`.
+    """Returns the smallest element of each slice. See `max` for the details.
 
     Example:
         >>> jaxops.min(jnp.array([[1, 7], [4, 2]]), axis=0).tolist()
@@ -115,13 +114,14 @@ def max_with_index(
 ) -> ValuesAndIndices:
     """Returns each slice's largest element and its position, from one read of `x`.
 
-    The first element wins a tie, and the first NaN wins over every number. The whole gradient goes
-    to the winner. An axis of size 0 is an error. The arguments are those of `sum`.
+    Ties resolve to the first element, and a slice with NaN returns its first NaN. The whole
+    gradient goes to the selected element. Reducing an axis of size 0 is an error. The arguments are
+    as in `sum`.
 
     Returns:
-        `values`, in the type of `x`, and `indices`: row-major positions within the reduced axes, in
-        the default integer type. Where `where` leaves nothing, the index is -1 and the value is the
-        lowest of its type.
+        `values`, in the dtype of `x`, and `indices`: row-major positions within the reduced axes,
+        in the default integer dtype. A fully masked slice returns index -1 and the dtype's lowest
+        value.
 
     Example:
         >>> values, indices = jaxops.max_with_index(jnp.array([[1, 7, 7], [4, 2, 3]]), axis=1)
@@ -140,7 +140,7 @@ def min_with_index(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> ValuesAndIndices:
-    """Returns each slice's smallest element and its position. It mirrors `max_with_index`.
+    """Returns each slice's smallest element and its position. See `max_with_index` for details.
 
     Example:
         >>> jaxops.min_with_index(jnp.array([[1, 7, 7], [4, 2, 3]]), axis=1).indices.tolist()

@@ -69,27 +69,28 @@ def reduce_tensor(
     """Returns `alpha * op(x) + beta * previous`, as cuDNN's `cudnnReduceTensor` does.
 
     Args:
-        x: an array of any numeric or boolean type. MIN and MAX need a real one.
-        op: ADD, MUL, MIN, MAX, AMAX (the largest magnitude), AVG, NORM1, NORM2 or MUL_NO_ZEROS
-            (a product in which zeros count as 1).
-        axis: the axis or axes to reduce. None stands for all.
+        x: an array of any numeric or boolean dtype. MIN and MAX need a real one.
+        op: ADD, MUL, MIN, MAX, AMAX (the largest magnitude), AVG, NORM1, NORM2 or MUL_NO_ZEROS (a
+            product that treats 0 as 1).
+        axis: the axis or axes to reduce. None means all axes.
         keepdims: whether the reduced axes stay, with size 1.
-        indices: "flattened_indices" also returns the winner's row-major position within the reduced
-            axes, and sends it the whole gradient. The first wins a tie. For MIN, MAX and AMAX only.
-        index_dtype: any integer type that holds every position; the default integer type if None.
-            In an unsigned type the largest value stands for -1.
-        nan_propagation: with "not_propagate_nan", MIN, MAX and AMAX pass NaNs over, and a slice of
-            nothing else gives the op's identity at index -1. The other ops always propagate.
+        indices: "flattened_indices" also returns the selected element's row-major position within
+            the reduced axes, and sends that element the whole gradient. Ties resolve to the first.
+            For MIN, MAX and AMAX only.
+        index_dtype: any integer dtype that holds every position; the default integer dtype if None.
+            In an unsigned dtype the largest value stands for -1.
+        nan_propagation: with "not_propagate_nan", MIN, MAX and AMAX ignore NaNs, and an all-NaN
+            slice returns the op's identity and index -1. The other ops always propagate NaN.
         alpha: a scalar, which may be traced. It applies before the result is rounded.
-        beta: likewise. Where it is 0, `previous` has no effect, even if it holds NaN.
+        beta: a scalar, like `alpha`. If it is 0, `previous` has no effect, even if it holds NaN.
         previous: broadcasts to the result.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Returns:
-        The values, or `(values, indices)`. Floating-point values have the type of `x`, or that of
-        a wider `previous`. Integers keep their type under MIN, MAX and AMAX, widen as in `sum`
-        under ADD, NORM1 and products, and become floating-point under AVG, NORM2 or a
-        floating-point `alpha` or `beta`. An integer `alpha` or `beta` saturates them.
+        The values, or `(values, indices)`. Floating-point values have the dtype of `x`, or of
+        `previous` if that is wider. Integers keep their dtype for MIN, MAX and AMAX. They widen as
+        in `sum` for ADD, NORM1, MUL and MUL_NO_ZEROS, and become floating-point for AVG, NORM2 or a
+        floating-point `alpha` or `beta`. With an integer `alpha` or `beta`, they saturate.
 
     Example:
         >>> x = jnp.array([[1.0, -7.0], [4.0, 2.0]])
@@ -202,7 +203,8 @@ def _blend(
         blended = wide = jax.dtypes.result_type(dtype, *terms)
     pairs = [(1 if alpha is None else alpha, values)]
     if beta is not None and previous is not None:
-        # Only what 0 would not cancel is dropped, which keeps the derivative in `beta`.
+        # Only non-finite values, which 0 would not cancel, are dropped. That keeps the derivative
+        # with respect to `beta`.
         pairs.append((beta, jnp.where((beta == 0) & ~jnp.isfinite(previous), 0, previous)))
     if jnp.issubdtype(blended, jnp.integer):
         return [_saturating_sum(pairs, blended), *indices]
@@ -215,8 +217,9 @@ def _sum_of_products(pairs: Sequence[tuple[Any, Array]], dtype: Any) -> Array:
 
 
 def _saturating_sum(pairs: Sequence[tuple[Any, Array]], dtype: DType) -> Array:
-    """Sums products of integers. A total beyond the type gives its nearest value."""
-    # The integer total is exact but for a multiple of its range, which an estimate shows.
+    """Sums products of integers, saturating at the dtype's range."""
+    # The wrapped integer total is exact modulo the dtype's range, and a floating-point estimate
+    # shows whether it wrapped.
     wide = jnp.dtype(jnp.int32) if dtype.itemsize < 4 else dtype
     total, estimate = _sum_of_products(pairs, wide), _sum_of_products(pairs, float)
     wrapped = abs(estimate - total.astype(float)) > 2.0 ** (8 * wide.itemsize - 1)

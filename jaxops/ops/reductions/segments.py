@@ -53,19 +53,19 @@ def segment_reduce(
     indices_are_sorted: bool = False,
     implementation: Implementation | None = None,
 ) -> Array | ValuesAndIndices:
-    """Reduces the rows of `x` that share an id, with the ops and types of `reduce_tensor`.
+    """Reduces the rows of `x` that share an id, with the ops and dtypes of `reduce_tensor`.
 
-    An empty segment gives the op's identity, or 0 for AVG, at the index -1. Sums accumulate in
+    An empty segment returns the op's identity, or 0 for AVG, and index -1. Sums accumulate in
     float64, so their error does not grow with the number of rows.
 
     Args:
         x: `[rows, ...]`.
         segment_ids: integers `[rows]`. A row whose id is out of range has no effect.
-        op: any of `reduce_tensor`.
+        op: any op of `reduce_tensor`.
         num_segments: the length of the result.
-        indices: "flattened_indices" also returns the row of `x` that wins, the first in a tie.
-        indices_are_sorted: promises that the ids never fall, which may be faster.
-        implementation: the back end to use; by default the fastest that can take the call.
+        indices: "flattened_indices" also returns the selected row of `x`, the first in a tie.
+        indices_are_sorted: promises that the ids are non-decreasing, which may be faster.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> x, ids = jnp.array([1.0, 3.0, 8.0, jnp.nan]), [0, 0, 2, -1]

@@ -1,4 +1,4 @@
-"""Sums, products, moments and norms, with the Array API's signatures and type rules."""
+"""Sums, products, moments and norms, with the Array API's signatures and dtype rules."""
 
 import math
 from typing import Any
@@ -38,17 +38,18 @@ def sum(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Adds up each slice. Half-precision numbers accumulate in float32, and an empty sum is 0.
+    """Sums over the given axes. Half precision accumulates in float32, and an empty sum is 0.
 
     Args:
-        x: an array of any numeric or boolean type.
-        axis: the axis or axes that make up a slice. None stands for all.
-        dtype: the type of the result, to which `x` is cast first. By default it is the type of
+        x: an array of any numeric or boolean dtype.
+        axis: the axis or axes to reduce. None means all axes. The elements that are reduced to one
+            result are called a slice.
+        dtype: the dtype of the result, to which `x` is cast first. By default it is the dtype of
             `x`, but integers and booleans widen to the default integer width.
         keepdims: whether the reduced axes stay, with size 1.
-        where: booleans that broadcast to `x`. An element marked False affects neither the result
+        where: booleans that broadcast to `x`. A masked element affects neither the result
             nor a gradient, even if it is NaN.
-        implementation: the back end to use; by default the fastest that can take the call.
+        implementation: the back end to use; by default the fastest that supports the call.
 
     Example:
         >>> jaxops.sum(jnp.array([[1, 2], [3, 4]]), axis=1).tolist()
@@ -68,7 +69,7 @@ def prod(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Multiplies each slice out. An empty product is 1. Arguments and types are those of `sum`.
+    """Returns the product of each slice, or 1 if it is empty. Arguments and dtypes follow `sum`.
 
     Example:
         >>> jaxops.prod(jnp.array([[1, 2], [3, 4]]), axis=1).tolist()
@@ -87,9 +88,9 @@ def mean(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Returns each slice's sum over its number of elements, which for none is NaN.
+    """Returns the mean of each slice, or NaN if the slice is empty.
 
-    Integers and booleans give the default floating-point type. The arguments are those of `sum`.
+    Integers and booleans give the default floating-point dtype. The arguments are as in `sum`.
 
     Example:
         >>> float(jaxops.mean(jnp.array([1, 2, jnp.nan]), where=jnp.array([True, True, False])))
@@ -120,7 +121,7 @@ def var(
     """Returns `sum(abs(x - mean) ** 2) / (n - correction)` for each slice of `n` elements.
 
     The result is real, and NaN unless `n > correction`. A `correction` of 1 gives the unbiased
-    estimate. A large common offset costs no accuracy. The other arguments are those of `sum`.
+    estimate. A large common offset costs no accuracy. The other arguments are as in `sum`.
 
     Example:
         >>> float(jaxops.var(1e7 + jnp.arange(4.0)))
@@ -166,7 +167,7 @@ def vector_norm(
 
     It neither overflows nor underflows where the elements and the result are normal numbers, and
     its gradient at zero is 0. `ord` is static: inf gives the largest magnitude, -inf the smallest,
-    and 0 counts the elements that are not zero. The other arguments are those of `sum`.
+    and 0 counts the elements that are not zero. The other arguments are as in `sum`.
 
     Example:
         >>> f"{jaxops.vector_norm(jnp.array([3e20, 4e20])):.3g}"
@@ -177,7 +178,8 @@ def vector_norm(
     if math.isnan(order):
         raise ValueError("ord must be a number, inf or -inf, got nan")
     dtype = real_dtype(slices.x.dtype)
-    # From this order on, a norm equals its limit to the last digit, and powers would overflow.
+    # From this order on, a norm equals the infinity norm to the last digit, and the powers would
+    # overflow.
     if abs(order) >= 2.0 ** (jnp.finfo(accumulation_dtype(dtype)).nmant + 5):
         order *= math.inf
     return reduce_slices(
@@ -298,7 +300,7 @@ def _corrected_spread(
         spread = run(x, where, reduction, axes)
     n = count(x.real.astype(wide), where, axes)
     freedom = n - jnp.asarray(correction, wide)
-    # An undefined slice turns NaN last, so that it has no gradient to spoil the others' with.
+    # An undefined slice is set to NaN last, so that its gradient cannot contaminate other slices.
     defined = (freedom > 0) & (n > 0)
     factor = reduction.finish(masked(n, defined, 1) / masked(freedom, defined, 1))
     spread = nan_unless(defined, masked(spread, defined) * factor).astype(dtype)
