@@ -1,4 +1,4 @@
-"""The parts of attention's gradients that need no pass over the pairs."""
+"""The parts of attention's gradients that need no pass over the query-key pairs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def summed_like(like: Array, x: Array) -> Array:
 
 
 def baseline(out: Array, d_out: Array, d_lse: Array | None) -> Array:
-    """Returns b in `d_logits = p * (d_p - b)`. A padded query's NaN cotangent stays out of it."""
+    """Returns b in `d_logits = p * (d_p - b)`, ignoring the NaN cotangents of padded queries."""
     total = jnp.where(out != 0, out * d_out, 0).sum(-1, keepdims=True)
     return total if d_lse is None else total - d_lse
 
@@ -36,7 +36,7 @@ def sink_gradient(
 
 
 def stored_gradients(operands: Mapping[str, Any], of_true: Mapping[str, Any]) -> dict[str, Array]:
-    """Takes the gradients of the true keys and values on to the stored ones and their scales."""
+    """Backpropagates from dequantized keys and values to the stored arrays and their scales."""
     gradients = dict(of_true)
     for name in ("key", "value"):
         x, scale, d_true = operands[name], operands[f"{name}_scale"], of_true.get(name)

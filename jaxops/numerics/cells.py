@@ -28,7 +28,7 @@ def lstm_cell(
     act_cand: Activation,
     act_cell: Activation,
 ) -> tuple[Array, Array]:
-    """Returns (c, h). Gates are candidate, input, forget, output; peepholes serve the last three.
+    """Returns (c, h). Gates are candidate, input, forget, output; the last three have peepholes.
 
     A first step has no `c_prev`, and never reads the forget gate.
     """
@@ -45,7 +45,7 @@ def lstm_cell(
 
 
 def gru_reset(reset_gate: Array, x: Array, act_gate: Activation) -> Array:
-    """Applies the reset gate: to the state in Paddle, and to its product in PyTorch."""
+    """Applies the reset gate: to the state in Paddle, and to the state's matmul in PyTorch."""
     return act_gate(reset_gate) * x
 
 

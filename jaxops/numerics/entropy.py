@@ -1,4 +1,4 @@
-"""The statistics of a row of logits from which every cross-entropy follows."""
+"""The per-row statistics of logits that every cross-entropy variant is computed from."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ from jax import Array, lax
 
 
 class Statistics(NamedTuple):
-    """They are kept apart, since at a peak of 1e8 their sum would lose all but the peak.
+    """A row's statistics. They stay separate, since adding them to a peak of 1e8 would lose them.
 
-    Each is finite, and of no meaning, in a row that is ignored.
+    In an ignored row they are finite but meaningless.
 
     Attributes:
-        peak: the largest logit. It counts as a constant, so the next two carry the derivatives.
-        log_total: the log-sum-exp less the peak.
-        picked: the label's logit, or 0 if these logits are a part of the row that lacks it.
-        shortfall: the mean of the peak less each logit, or 0 if there is no smoothing.
+        peak: the largest logit. It is treated as a constant, so the next two carry the derivatives.
+        log_total: the log-sum-exp minus the peak.
+        picked: the label's logit, or 0 if the label lies outside this part of the row.
+        shortfall: the mean of `peak - logit`, or 0 without label smoothing.
     """
 
     peak: Array
@@ -36,7 +36,7 @@ class Upstream(NamedTuple):
 
 
 class Tokens:
-    """Moves the tokens that count to the front, in order, and pads them to a `multiple`."""
+    """Moves the tokens that are not ignored to the front, in order, and pads to a `multiple`."""
 
     def __init__(self, labels: Array, multiple: int) -> None:
         counts, length = labels.ravel() >= 0, -(-labels.size // multiple) * multiple
@@ -68,7 +68,7 @@ def capped(z: Array, cap: float | None) -> Array:
 
 
 def join_shards(own: Sequence[Array], axes: tuple[str, ...]) -> Statistics:
-    """Joins the statistics of equal parts of each row, which lie along some axes of a mesh."""
+    """Combines the statistics of equal shards of each row, across the given mesh axes."""
     part = Statistics(*own)
     peak = lax.pmax(part.peak, axes)
     rise = peak - part.peak

@@ -1,4 +1,4 @@
-"""What every implementation of a minimum or maximum agrees on."""
+"""The rules for ties, NaN and indices that all implementations of min and max share."""
 
 import math
 from typing import Any, TypeAlias
@@ -14,12 +14,12 @@ from jaxops.numerics.reductions import LARGEST, Reduction
 
 # Terms, and their positions.
 Candidates: TypeAlias = tuple[Array, Array]
-# Older versions of XLA:CPU can pass a NaN over in a minimum or maximum of a large array.
+# Older versions of XLA:CPU can drop a NaN in the minimum or maximum of a large array.
 XLA_KEEPS_NAN = jax.__version_info__ >= (0, 12)
 
 
 def extreme(terms: Array, reduction: Reduction, axes: tuple[int, ...]) -> Array:
-    """Returns the winning terms, keeping the axes. A NaN wins."""
+    """Returns the minimum or maximum, with keepdims. NaN propagates."""
     identity = reduction.identity(terms.dtype)
     best = reduction.operator.along(terms, axes, keepdims=True, initial=identity)
     if XLA_KEEPS_NAN or not jnp.issubdtype(terms.dtype, jnp.floating):
@@ -28,19 +28,19 @@ def extreme(terms: Array, reduction: Reduction, axes: tuple[int, ...]) -> Array:
 
 
 def holds(reduction: Reduction, a: Array, b: Array) -> Array:
-    """Tells where `a` wins against `b` or ties with it."""
+    """Tells where `a` is at least as extreme as `b`."""
     return ((a >= b) if reduction.operator == LARGEST else (a <= b)) | (a != a)
 
 
 def better(reduction: Reduction, left: Candidates, right: Candidates) -> Candidates:
-    """Picks elementwise. The lower position wins a tie."""
+    """Selects the more extreme candidate elementwise. Ties go to the lower position."""
     (a, i), (b, j) = left, right
     keep = holds(reduction, a, b) & (~holds(reduction, b, a) | (i < j))
     return jnp.where(keep, a, b), jnp.where(keep, i, j)
 
 
 def first_winner(reduction: Reduction, candidates: Candidates, axes: tuple[int, ...]) -> Candidates:
-    """Reduces in one pass. The largest position stands for none, and comes back as -1."""
+    """Finds the first extreme in one pass. The largest position means none, and becomes -1."""
     terms, at = candidates
     nowhere = at.dtype.type(jnp.iinfo(at.dtype).max)
     start = jnp.asarray(reduction.identity(terms.dtype)), jnp.asarray(nowhere)
@@ -52,14 +52,14 @@ def first_winner(reduction: Reduction, candidates: Candidates, axes: tuple[int, 
 def search(
     reduction: Reduction, terms: Array, where: Array | None, axes: tuple[int, ...], dtype: Any
 ) -> Candidates:
-    """Returns the winning terms and their positions, of type `dtype`, without the axes."""
+    """Returns the extreme values and their positions, of dtype `dtype`, without the axes."""
     at = masked(positions(terms.shape, axes, dtype), where, jnp.iinfo(dtype).max)
     terms = masked(terms, where, reduction.identity(terms.dtype))
     return first_winner(reduction, (terms, jnp.broadcast_to(at, terms.shape)), axes)
 
 
 def taking_part(x: Array, where: Array | None, propagate_nan: bool) -> Array | None:
-    """Returns `where`, less the NaNs unless they propagate. None stands for all."""
+    """Returns `where`, also masking NaNs unless they propagate. None means no mask."""
     if propagate_nan or not jnp.issubdtype(x.dtype, jnp.floating):
         return where
     return ~jnp.isnan(x) if where is None else where & ~jnp.isnan(x)

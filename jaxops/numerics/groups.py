@@ -1,12 +1,13 @@
-"""Weights in groups: integers of 8 or 4 bits, with a scale and perhaps an offset for each group."""
+"""Weights of 8- or 4-bit integers, with a scale and an optional offset for each group."""
 
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-# For each number of bits, the scales to try are a group's largest magnitude over these. The first
-# always fits. The largest magnitude becomes negative, since that side has one more integer.
+# For each bit width, the candidate scales are a group's largest magnitude divided by these. The
+# first never clips. The largest magnitude maps to a negative integer, since that side has one more
+# value.
 DIVISORS = {8: (127, 127.5, 128, 128.5), 4: (7, 7.25, 7.5, 7.75, 8, 8.25, 8.45)}
 
 

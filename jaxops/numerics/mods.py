@@ -1,4 +1,4 @@
-"""A user's function of scalars, traced, and the ways in which it is run again."""
+"""A user's score or mask function as a jaxpr, and the ways to evaluate it."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxops.numerics.programs import Program, apply, frozen, read, variables
 
 __all__ = ["Mod", "Program", "apply", "hoisted", "read", "trace", "variables"]
 
-# These only pick numbers out of their first operand, whatever its type.
+# These only pick numbers out of their first operand, whatever its dtype.
 _PICKING = frozenset({"dynamic_slice", "gather", "slice", "squeeze", "reshape"})
 
 
@@ -71,8 +71,8 @@ class Mod:
     def gated(self, arrays: Sequence[Array], counts: Array, *scalars: Array) -> Array:
         """Evaluates the function. Gradients are zero where `counts` is false, and never NaN there.
 
-        A number is gated as it leaves its array, before `vmap` would sum its cotangents. Until then
-        it is at least float32, so that the sum is.
+        A value is gated right after it is read from its array, before `vmap` would sum its
+        cotangents. Up to that point it is at least float32, so that the sum is too.
         """
 
         def gate(x: Any, like: Any) -> Array:
@@ -107,7 +107,7 @@ def trace(function: Callable[..., Any], *dtypes: Any) -> tuple[Mod, tuple[Any, .
 
 
 def hoisted(mod: Mod, arrays: Sequence[Any]) -> tuple[Mod, tuple[Any, ...]]:
-    """Does now what needs no scalar argument. Returns the rest, and the arrays that it reads."""
+    """Precomputes what needs no scalar argument. Returns the rest, and the arrays that it reads."""
     values = dict(zip(mod.jaxpr.constvars, arrays, strict=True))
     varying = mod.dependents(mod.jaxpr.invars)
     for eqn in mod.steps:

@@ -12,12 +12,12 @@ from jaxops.core.arguments import accumulation_dtype
 
 
 def masked(x: Array, where: Array | None, fill: complex | Array = 0) -> Array:
-    """Replaces the elements that take no part, so that not even a NaN there has an effect."""
+    """Replaces the masked elements, so that not even a NaN there has an effect."""
     return x if where is None else jnp.where(where, x, jnp.asarray(fill, x.dtype))
 
 
 def count(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
-    """Returns how many elements take part, in the real type of `x`, keeping the axes."""
+    """Returns the number of unmasked elements, in the real dtype of `x`, with keepdims."""
     dtype = jnp.finfo(x.dtype).dtype
     repeats = math.prod(x.shape[a] for a in axes if where is None or where.shape[a] == 1)
     # As an integer, a known size might not fit 32 bits. A symbolic one is no Python number.
@@ -26,13 +26,13 @@ def count(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
 
 
 def average(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
-    """Returns the mean, keeping the axes. Where `where` leaves nothing, it is 0."""
+    """Returns the mean, with keepdims. A fully masked slice gives 0."""
     n = count(x, where, axes)
     return masked(x, where).sum(axes, keepdims=True) / (n if where is None else jnp.maximum(n, 1))
 
 
 def pivot(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
-    """Returns the largest element of each slice, or 0 if there is none, keeping the axes.
+    """Returns the largest element of each slice, or 0 if there is none, with keepdims.
 
     Deviations from it are exact where a slice lies far from zero, and 0 where it is constant.
     Deviations from the rounded mean are neither.
@@ -45,10 +45,10 @@ def pivot(x: Array, where: Array | None, axes: Sequence[int]) -> Array:
 def lowered_to_float(
     x: Array, where: Array | None, axes: Sequence[int]
 ) -> tuple[Array, Array | None]:
-    """Makes floating-point numbers of `x`, for an op that depends on their differences.
+    """Converts `x` to floating point, for an op that depends only on differences of elements.
 
-    Wide integers would lose those to rounding, so each slice's largest is first taken from them.
-    The second result is that amount, keeping the axes, or None.
+    Rounding wide integers would lose those differences, so each slice's maximum is subtracted
+    first. The second result is that maximum, with keepdims, or None.
     """
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return x, None
@@ -62,30 +62,30 @@ def lowered_to_float(
 
 
 def center(x: Array, where: Array | None, axes: Sequence[int]) -> tuple[Array, Array]:
-    """Returns the deviations from the mean, 0 where an element takes no part, and the mean."""
+    """Returns the deviations from the mean, which are 0 for masked elements, and the mean."""
     origin = pivot(x, where, axes)
     x = masked(x, where)
-    # Subtracted the same way round, the differences would be shared, and XLA would store them.
+    # With the same sign in both subtractions, XLA would share the differences and materialize them.
     offset = -average(origin - x, where, axes)
     return masked(x - origin - offset, where), origin + offset
 
 
 def clamped(x: Array, low: float, high: float) -> Array:
-    """Is `jnp.clip`, in a form that XLA:CPU keeps within a fusion of reductions."""
+    """Equivalent to `jnp.clip`, in a form that XLA:CPU keeps within a fusion of reductions."""
     return -jnp.maximum(-jnp.maximum(x, low), -high)
 
 
 def safe_divisor(
     x: Array, where: Array | None, axes: Sequence[int], *, centered: bool, floor: float = 0.0
 ) -> Array:
-    """Returns a power of two for each slice, in units of which its squares stay in range.
+    """Returns a power of two to divide each slice by, so that its squares stay in range.
 
-    It takes plain arithmetic alone. A select or a bit cast would split XLA:CPU's fusion,
-    which would then store `x`.
+    It uses only plain arithmetic. A select or a bitcast would split XLA:CPU's fusion, which would
+    then materialize `x`.
 
     Args:
         x: real floating-point numbers.
-        where: the elements that take part.
+        where: true for the elements to include.
         axes: the axes of a slice. The result keeps them.
         centered: whether the squares are those of the deviations from the mean.
         floor: the size below which a square no longer matters.
@@ -107,7 +107,7 @@ def safe_divisor(
 
 
 def root_of(epsilon: float, dtype: DTypeLike) -> float:
-    """Returns the square root of a norm layer's epsilon, within the range of its sums."""
+    """Returns the square root of a norm layer's epsilon, clamped to the accumulator's range."""
     info, root = jnp.finfo(accumulation_dtype(dtype)), math.sqrt(epsilon)
     return min(root, float(info.max)) if root >= float(info.tiny) else 0.0
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Comparing so few pairs makes one fusion, where a scatter and a scan make many.
+# Up to this many pairs, comparing all of them makes one fusion, where a scatter and a scan make
+# many.
 _MOST_COMPARED = 2**16
 
 
@@ -15,14 +16,14 @@ def _few(pairs: Any) -> bool:
 
 
 def edges_passed(edges: Array, rows: Any) -> Array:
-    """Returns for each of `range(rows)` how many `edges`, none negative, are at or before it."""
+    """Returns, for each row index, how many of the non-negative `edges` are at or before it."""
     if _few(edges.shape[0] * rows):
         return (edges <= jnp.arange(rows, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
     return lax.cumsum(jnp.zeros(rows, jnp.int32).at[edges].add(1, mode="drop"))
 
 
 def running_max(edges: Array) -> Array:
-    """Raises each of `edges`, none negative, to the largest before it."""
+    """Returns the cumulative maximum of the non-negative `edges`."""
     if _few(edges.shape[0] ** 2):
         order = jnp.arange(edges.shape[0], dtype=jnp.int32)
         return jnp.where(order <= order[:, None], edges, 0).max(1)

@@ -34,7 +34,7 @@ class Pairs(NamedTuple):
         return self._map(lambda arrays, *xs: mod(arrays, *xs), arrays, self._arguments(mod, score))
 
     def run_visible(self, mod: Mod, arrays: Sequence[Array], visible: Any, *score: Array) -> Array:
-        """Evaluates the function on visible pairs. Hidden ones give -inf and no gradient."""
+        """Evaluates the function on unmasked pairs. Masked pairs give -inf and no gradient."""
         visible &= self.run(mod, lax.stop_gradient(arrays), *lax.stop_gradient(score)) != -jnp.inf
         found = self._map(mod.gated, arrays, [visible, *self._arguments(mod, score)])
         return jnp.where(visible, found, -jnp.inf)

@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from jaxops.core.sharding import vary_like
 
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
-# A rule may call a new custom function at every order. From this order on they stay Python's.
+# A rule may call a new custom function at every order. From this order on, rules are left untraced.
 _MOST_ORDERS = 4
 
 
@@ -186,7 +186,7 @@ def _traced_rule(eqn: Any) -> _Rule | None:
 
 
 def _key(x: Any) -> Hashable:
-    """Spells out a program or a parameter by value. A callback stands for itself."""
+    """Returns a by-value key for a program or a parameter. A callback is its own key."""
     if hasattr(x, "eqns"):
         return _program_key(getattr(x, "jaxpr", x)), _key(getattr(x, "consts", ()))
     if isinstance(x, dict):

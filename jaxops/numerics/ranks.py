@@ -1,6 +1,6 @@
-"""Maps numbers to signed integers in the same order.
+"""Maps numbers to signed integer sort keys, called ranks, that have the same order.
 
-A CPU compares subnormal numbers as zeros. Their bits keep them apart.
+A CPU compares subnormal numbers as zeros, but their bit patterns distinguish them.
 """
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 
 def float_ranks(x: Array) -> Array:
-    """Returns integers of at least 16 bits. Both zeros get one, and all NaNs the highest."""
+    """Returns ranks of at least 16 bits. Both zeros share a rank, and all NaNs get the highest."""
     x = x if x.itemsize > 1 else x.astype(jnp.float32)
     dtype = jnp.dtype(f"int{8 * x.itemsize}")
     bits, infinity = lax.bitcast_convert_type(x, dtype), np.array(np.inf, x.dtype).view(dtype)
@@ -19,7 +19,7 @@ def float_ranks(x: Array) -> Array:
 
 
 def ranks(x: Array, descending: bool) -> Array:
-    """Returns int32, for types of at most 32 bits. Only a 32-bit integer gets the lowest."""
+    """Returns int32 ranks, for dtypes up to 32 bits. Only 32-bit integers use the lowest rank."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         rank = float_ranks(x).astype(jnp.int32)
     elif x.dtype == jnp.uint32:

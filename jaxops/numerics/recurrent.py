@@ -1,4 +1,4 @@
-"""Describes each cell as stages of products, and the elementwise code between them.
+"""Describes each cell as stages of matmuls, and the elementwise code between them.
 
 Each stage computes some gates as `x @ weight_x + fed @ weight_h + bias`, where `fed` depends on the
 hidden state and on the gates of earlier stages. So a cell works on arrays of any layout.
@@ -56,7 +56,7 @@ def arrange(cell: str, weights: Weights) -> tuple[tuple[Stage, ...], Arrays]:
     if cell == "torch":
         stages = whole._replace(weight_h=None), Stage(None, weights.weight_h, None)
         return stages, tuple(jax.tree.leaves(weights.candidate_bias))
-    # Paddle's candidate needs the reset gate before its product, so it is a later stage.
+    # Paddle's candidate needs the reset gate before its matmul, so it is a later stage.
     edge = 2 * len(weights.weight_h)
     of_gates = jax.tree.map(lambda w: w[..., :edge], whole)
     return (of_gates, jax.tree.map(lambda w: w[..., edge:], whole)), ()

@@ -1,7 +1,7 @@
-"""What each reduction is. Every implementation, and every derivative, works from this table.
+"""The definition of each reduction, shared by every implementation and derivative.
 
-A reduction lifts each element to a term, combines the terms of a slice with an operator, starting
-from an identity, and finishes the total.
+A reduction maps each element to a term (`lift`), combines a slice's terms with an operator starting
+from its identity, and maps the total to the result (`finish`).
 """
 
 import dataclasses
@@ -66,7 +66,7 @@ class Reduction:
 
     @property
     def takes_root(self) -> bool:
-        """Whether the terms are powers, which may leave the range where the result does not."""
+        """Whether the terms are powers, which may overflow or underflow when the result fits."""
         return self.finish is not _same
 
     def identity(self, dtype: Any) -> Any:
@@ -74,7 +74,7 @@ class Reduction:
         lowest: float = 0
         highest: float = 1
         if jnp.issubdtype(dtype, jnp.floating):
-            has_infinity = jnp.dtype(dtype).type(math.inf) > 0  # Some 8-bit types have none.
+            has_infinity = jnp.dtype(dtype).type(math.inf) > 0  # Some 8-bit dtypes have none.
             highest = math.inf if has_infinity else float(jnp.finfo(dtype).max)
             lowest = -highest
         elif jnp.issubdtype(dtype, jnp.integer):
@@ -84,14 +84,14 @@ class Reduction:
         return jnp.dtype(dtype).type(by_operator[self.operator])
 
     def terms(self, x: Array, dtype: Any) -> Array:
-        """Lifts `x` into the type that a result of type `dtype` accumulates in."""
+        """Lifts `x` into the dtype that a result of dtype `dtype` accumulates in."""
         if jnp.issubdtype(dtype, jnp.inexact):
             return self.lift(x.astype(accumulation_dtype(x.dtype, dtype)))
         return self.lift(x) if self.picks else self.lift(x).astype(dtype)
 
 
 def _magnitude(x: Array) -> Array:
-    """That of a signed integer is unsigned, so that the most negative one has its own."""
+    """Returns `abs(x)`, unsigned for signed integers so that the most negative value fits."""
     signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
     return jnp.abs(x).astype(f"u{x.dtype.name}") if signed else jnp.abs(x)
 
@@ -117,6 +117,7 @@ def norm(order: float) -> Reduction:
     for known in (NORM0, NORM1, NORM2, ABSMAX, ABSMIN):
         if known.order == order:
             return known
-    power = int(order) if order.is_integer() and abs(order) < 8 else order  # By multiplying.
+    # Integer powers are multiplications.
+    power = int(order) if order.is_integer() and abs(order) < 8 else order
     lift, finish = (lambda x: jnp.abs(x) ** power), (lambda total: total ** (1 / order))
     return Reduction(f"norm{order:g}", ADD, lift, finish, order)

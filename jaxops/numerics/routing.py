@@ -14,11 +14,11 @@ from jaxops.numerics.packing import edges_passed, tiles_of
 
 
 class Routes(NamedTuple):
-    """Rows in the order of their experts. Those that have none come last, as one more group.
+    """Rows sorted by expert. Rows with no expert come last, as one more group.
 
     Attributes:
         shape: the rows' axes.
-        order: `[M]`, the row at each place.
+        order: `[M]`, the original row at each sorted position, or place.
         starts, counts: `[E + 1]`, each group's first place and its number of rows.
     """
 

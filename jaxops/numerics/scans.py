@@ -1,7 +1,8 @@
-"""Running totals in parallel that keep the order of sequential ones.
+"""A parallel cumulative sum with the monotonicity of a sequential one.
 
-A total never falls at a positive term, never rises at a negative one, and stays put at a zero. A
-plain parallel scan adds neighbouring totals in different orders, and so breaks all three.
+The total never decreases at a positive term, never increases at a negative one, and is unchanged at
+a zero. A plain parallel scan computes neighbouring totals in different orders, and so breaks all
+three.
 """
 
 import functools
@@ -9,7 +10,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-# The sums within a block are written out, as that many loads for each result.
+# The block length. Sums within a block are unrolled, which costs this many loads per result.
 BLOCK = 8
 
 

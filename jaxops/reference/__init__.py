@@ -1,1 +1,1 @@
-"""The obvious `jax.numpy` formula of each op that has a faster form."""
+"""The plain `jax.numpy` formula of each op that has a faster implementation."""

@@ -1,6 +1,6 @@
 """The textbook recursions of a linear-chain CRF, on emissions [B, T, N] and flags `valid` [B, T].
 
-Each step takes out its largest score. The running scores would else outgrow their precision.
+Each step subtracts its largest score, or the running scores would grow and lose precision.
 """
 
 import functools
@@ -68,7 +68,7 @@ def best_paths(
     )
     scores, states = lax.top_k(last + by_state(end), count)
     _, paths = lax.scan(back, (states, jnp.zeros_like(flags[0])), (sources, flags), reverse=True)
-    # A top-k may pass a NaN over.
+    # A top-k may drop a NaN.
     spoilt = (flags & nans).any(0) | jnp.isnan(end).any()
     spoilt |= jnp.isnan(transitions).any() & (flags.sum(0) > 1)
     scores += jnp.where(flags, shifts, 0).sum(0)
@@ -86,7 +86,7 @@ def summed_paths(
 ) -> tuple[Array, ...]:
     """Returns the logarithm of the sum over all paths, as a term for each step and a last one.
 
-    With `marginals` it returns those instead: they are that logarithm's gradient.
+    With `marginals` it returns the marginals instead, which are that logarithm's gradient.
     """
 
     def terms(emissions: Array) -> tuple[Array, Array]:
@@ -101,7 +101,7 @@ def summed_paths(
 def _forward(
     emissions: Array, valid: Array, transitions: Array, start: Array, combine: Any
 ) -> tuple[Array, Array, Array]:
-    """Returns each step's scores [T, B, N], what it took out [B, T], and the last valid scores."""
+    """Returns each step's scores [T, B, N], its shift [B, T], and the last valid scores."""
 
     def step(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
         (arriving, last), (emission, valid) = carry, now

@@ -1,7 +1,7 @@
 """CTC's textbook recursions, on `log_probs` [B, T, C], `labels` [B, U] and the two lengths [B].
 
-A path's state is a place in the labels with a blank before, between and after them. Each step
-takes out its largest score, as the CRF's do.
+A path's state is a position in the labels, with a blank before, between and after them. Each step
+subtracts its largest score, as in the CRF.
 """
 
 from typing import Any
@@ -28,7 +28,10 @@ def log_likelihood(
 def best_path(
     *, log_probs: Array, labels: Array, lengths: Array, label_lengths: Array, blank: int
 ) -> tuple[Array, Array]:
-    """Returns its classes [B, T], and whether there is one [B]. It keeps a byte for each state."""
+    """Returns the best path's classes [B, T], and whether it exists [B].
+
+    It stores one byte for each state.
+    """
 
     def best(choices: Array) -> tuple[Array, Array]:
         stay, step, skip = choices
@@ -53,7 +56,7 @@ def _classes(labels: Array, blank: int) -> Array:
 def _forward(
     log_probs: Array, classes: Array, lengths: Array, label_lengths: Array, combine: Any
 ) -> tuple[Array, Array, Any]:
-    """Returns the scores of the final states, the sum taken out, and each step's second result."""
+    """Returns the final states' scores, the total shift, and each step's second result."""
     state, last = jnp.arange(classes.shape[1]), 2 * label_lengths[:, None]
 
     def earlier(x: Array, n: int, fill: float) -> Array:

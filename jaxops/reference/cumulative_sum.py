@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Cumulative sums."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from jaxops.numerics.scans import running_totals
 
 
 def cumulative_sum(*, x: Array, axis: int) -> tuple[Array]:
-    """Returns them in the type of `x`."""
+    """Returns the cumulative sum in the dtype of `x`."""
     wide = accumulation_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype
     size = x.shape[axis]
     if jnp.issubdtype(wide, jnp.floating) and isinstance(size, int) and size:
@@ -22,7 +22,7 @@ def cumulative_sum(*, x: Array, axis: int) -> tuple[Array]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _in_order(x: Array, axis: int) -> Array:
-    # Were XLA to compute `x` for each sum again, it might round them differently.
+    # If XLA recomputed `x` for each sum, it might round it differently each time.
     return running_totals(lax.optimization_barrier(x), axis)
 
 

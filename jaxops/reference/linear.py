@@ -1,4 +1,4 @@
-"""The product of a linear layer."""
+"""The matmul of a linear layer."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def product(
     offset: Array | None = None,
     bits: int | None = None,
 ) -> tuple[Array]:
-    """Returns the product in `dtype`. Axes that `vmap` adds lead all; the weight's may be 1.
+    """Returns the matmul in `dtype`. Axes added by `vmap` come first; the weight's may be 1.
 
     Only a quantized weight has `bits`. With `inputs_first`, it has 8, and no scale.
     """

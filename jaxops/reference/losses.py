@@ -1,4 +1,4 @@
-"""What a cross-entropy needs of each row of logits, with all of them in memory."""
+"""The per-row statistics for cross-entropy, with all the logits in memory."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from jaxops.numerics.ranks import float_ranks
 
 
 def sort(*, x: Array, axis: int, descending: bool) -> tuple[Array]:
-    """Returns the values in order."""
+    """Returns the sorted values."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return (jnp.sort(x, axis, descending=descending),)
     return (_in_order_of(x, x, axis, descending),)
@@ -23,7 +23,7 @@ def _in_order_of(x: Array, payload: Array, axis: int, descending: bool) -> Array
 def positions(
     *, x: Array, axis: int, descending: bool, k: int | None = None, where: Array | None = None
 ) -> tuple[Array]:
-    """Returns the positions of the values in order, or of the first `k`. -1 stands for none."""
+    """Returns the indices that sort `x`, or the first `k` of them. -1 means no element."""
     order = _in_order_of(x, lax.broadcasted_iota(jnp.int32, x.shape, axis), axis, descending)
     if where is not None:
         left_out = ~jnp.take_along_axis(jnp.broadcast_to(where, x.shape), order, axis)

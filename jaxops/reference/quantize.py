@@ -1,4 +1,4 @@
-"""Scales each slice to fill the range of an 8-bit type."""
+"""Scales each slice to fill the range of an 8-bit dtype."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def quantize(x: Array, dtype: Any, axes: tuple[int, ...]) -> tuple[Array, Array]
     scale = peak / jnp.where(peak >= 0, largest, peak)
     scale = jnp.where(peak == 0, 1, scale.clip(single.tiny, single.max)).astype(jnp.float32)
     values = x / scale
-    if integer:  # It has no NaN, so the scale carries one.
+    if integer:  # Integers have no NaN, so the scale carries it.
         values = jnp.round(values.clip(-largest, largest))
         scale = nan_unless(~jnp.isnan(x).any(axes, keepdims=True), scale)
     return saturate(values, dtype), scale.squeeze(axes)

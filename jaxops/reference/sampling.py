@@ -1,4 +1,4 @@
-"""Finds the least logit that `top_k` and `top_p` keep, by sorting."""
+"""Finds the smallest logit that `top_k` and `top_p` keep, by sorting."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +17,7 @@ def cutoff(
         least = jnp.where(among, rising, jnp.inf).min(-1, keepdims=True)
         least = jnp.where(top_k > 0, least, -jnp.inf)
     if top_p is not None:
-        # Summed from the least likely up, a small tail keeps its digits.
+        # Summing from the least likely token up keeps a small tail accurate.
         tail = jnp.cumsum(jnp.where(rising < least, 0, weights), -1)
         needed = tail > (1 - top_p) * tail[..., -1:]
         last = jnp.where(needed, rising, rising[..., -1:]).min(-1, keepdims=True)

@@ -1,1 +1,1 @@
-"""Lowerings tuned for XLA."""
+"""The "xla" implementations: plain JAX, arranged so that XLA compiles it well."""

@@ -1,7 +1,8 @@
 """The sum over CTC's paths, with the blanks and the labels in arrays of their own.
 
-A blank then has two sources and so has a label, one of which is the blank's sum. That makes two
-exponentials for each label, where the textbook's form takes six. Its backward pass takes none.
+Each blank then has two predecessors. So does each label, since it can reuse the blank's sum. That
+takes two exponentials per label, where the textbook recursion takes six. The backward pass takes
+none.
 """
 
 import functools
@@ -100,7 +101,7 @@ def _add_rows(sums: Array, numbers: Array, rows: Array) -> Array:
 
 
 def _places(call: Call) -> tuple[Array, Array]:
-    """Returns the labels with one to spare, and which may follow the one before with no blank."""
+    """Returns the labels plus one spare, and which may directly follow the previous label."""
     labels = jnp.pad(call.labels, [(0, 0), (0, 1)], constant_values=call.blank)
     return labels, labels != jnp.roll(labels, 1, 1)
 
@@ -117,7 +118,7 @@ def _add(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _add_smoothly(a: Array, b: Array) -> tuple[Array, Array]:
-    """Has the right derivatives at ties too. No backward pass reads its share."""
+    """Like `_add`, with correct derivatives at ties. No backward pass reads its second result."""
     return log_sum_exp(jnp.stack([a, b]), axis=0), jnp.zeros_like(a)
 
 

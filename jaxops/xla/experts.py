@@ -16,7 +16,7 @@ from jaxops.numerics.groups import dequantize
 from jaxops.numerics.routing import Routes, matrix, route, stacked
 from jaxops.xla import narrow
 
-# The rows of a block. Fewer cost no less than reading the weight, and more gain nothing.
+# The range of rows per block. Fewer rows still pay for reading the weight, and more gain nothing.
 _FEWEST_ROWS, _MOST_ROWS = 8, 512
 
 
@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
 
 class Outer(NamedTuple):
-    """The same for `reference.experts.outer`."""
+    """The operands and options of `reference.experts.outer`, and their target."""
 
     numbers: Array
     weight: Array
@@ -76,7 +76,7 @@ def _steps(routes: Routes, call: Product | Outer) -> _Steps:
         rounds = (counts.max() + height - 1) // height
         return _Steps(rounds, lambda i: (0, places(starts + i * height, counts - i * height)))
     expert, first, count = routes.blocks(height, experts)
-    # Another device would wait for the host at each step of a loop whose length is not known.
+    # On other devices, a loop with a dynamic trip count synchronizes with the host at each step.
     length = (count > 0).sum(dtype=jnp.int32) if call.on_cpu else len(count)
     return _Steps(length, lambda i: (expert[i], places(first[i, None], count[i, None])))
 
@@ -101,7 +101,7 @@ def _product(call: Product) -> tuple[Array]:
     leading, stored = stacked(call.weight, call.scale, call.offset)
     routes = route(call.numbers, call.experts, leading)
     steps, rows = _steps(routes, call), len(routes.order)
-    # A CPU's matmul is fastest in the type of its sums.
+    # A CPU's matmul is fastest in the accumulator's dtype.
     dtype = call.dtype if call.on_cpu else call.operand_dtype
     read = _rows_reader(routes, call.x.astype(call.operand_dtype), dtype, call.on_cpu)
     readers = [_reader(a, call.on_cpu) for a in stored if a is not None]

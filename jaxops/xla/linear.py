@@ -17,7 +17,7 @@ from jaxops.xla import narrow, tuning
 
 # Beyond this many rows, packing the weight is a small part of the matmul.
 _FEW_ROWS = 32
-# The numbers in a strip: enough to repay a step, and few enough to stay in cache.
+# Elements per strip: enough to amortize a step's overhead, and few enough to stay in cache.
 _STRIP = 2**18
 
 
@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 
 def _unsupported_reason(call: Call) -> str | None:
-    """Returns why the formula should run instead, or None."""
+    """Returns why the reference should run instead, or None."""
     if not call.on_cpu or call.partitioned:
         return "its forms are tuned for one CPU"
     if not jnp.issubdtype(call.dtype, jnp.floating) or 0 in (*call.x.shape, *call.weight.shape):
@@ -60,7 +60,7 @@ def _forward(call: Call) -> tuple[Array]:
 
 
 def _backward(call: Call, _: Any, cotangents: Any) -> dict[str, Array]:
-    """x's gradient is the same product in the other layout."""
+    """Returns the gradient of `x`, which is the same matmul with the weight's other layout."""
     return {"x": _product(call, cotangents[0], not call.inputs_first).astype(call.x.dtype)}
 
 
@@ -88,7 +88,7 @@ def _product(call: Call, x: Array, inputs_first: bool) -> Array:
 
 
 def _strips(call: Call, columns: int) -> Callable[[Any, int], Array]:
-    """Returns a function that converts so many of the weight's rows."""
+    """Returns a function that converts a strip of the weight's rows."""
     readers = [
         narrow.as_integers(a) if narrow.is_converted_whole(a.dtype) else (a, lambda piece: piece)
         for a in (a.reshape(a.shape[-2:]) for a in call.stored)

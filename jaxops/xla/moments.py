@@ -1,4 +1,4 @@
-"""The mean and variance of each slice, in units that keep the squares in range."""
+"""The mean and variance of each slice, scaled so that the squares stay in range."""
 
 import functools
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from jax import Array
 from jaxops.numerics.moments import average, pivot, safe_divisor, squares_are_in_range
 from jaxops.xla.passes import redo_unless
 
-# Rounding a mean of more standard deviations than this shows in the deviations from it.
+# If the mean exceeds this many standard deviations, its rounding error shows in the deviations.
 _LARGEST_MEAN = 4
 
 
@@ -32,7 +32,7 @@ class Moments(NamedTuple):
 def careful_moments(
     x: Array, where: Array | None, axes: tuple[int, ...], centered: bool, floor: float = 0.0
 ) -> Moments:
-    """Returns the moments, keeping the axes. Deviations below `floor` do not matter."""
+    """Returns the moments, with keepdims. Deviations below `floor` do not matter."""
     unit = 1 / safe_divisor(x, where, axes, centered=centered, floor=floor)
     z, origin, offset = x * unit, jnp.zeros_like(unit), jnp.zeros_like(unit)
     if centered:
@@ -45,7 +45,7 @@ def careful_moments(
 def moments(
     x: Array, where: Array | None, axes: tuple[int, ...], centered: bool, floor: float = 0.0
 ) -> Moments:
-    """Takes the plain formula, and `careful_moments` only if that was inexact. XLA stores `x`."""
+    """Uses the plain formula, and `careful_moments` if that was inexact. XLA materializes `x`."""
     mean = average(x, where, axes)
     variance = average(jnp.square(x - mean if centered else x), where, axes)
     zeros, spread = jnp.zeros_like(variance), variance + jnp.square(jnp.asarray(floor, x.dtype))

@@ -1,4 +1,4 @@
-"""Reads pieces of a float8 array on a CPU, where XLA would convert all of it to cut any."""
+"""Slices a float8 array on a CPU, where XLA would otherwise convert the whole array first."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ def is_converted_whole(dtype: Any) -> bool:
 
 
 def as_integers(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-    """Is `packed` for any such array, whose pieces it widens to float32."""
+    """Like `packed`, for any array that XLA converts whole. Pieces are widened to float32."""
     if is_float8(x.dtype):
         return packed(x, jnp.float32)
     return lax.bitcast_convert_type(x, jnp.int16), lambda piece: lax.bitcast_convert_type(

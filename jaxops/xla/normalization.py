@@ -56,7 +56,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Operands) -> dict
     """
     x, where, axes = call.x, call.where, call.axes
     dy, d_mean, d_variance = (*cotangents, None, None)[:3]
-    # The returned mean is rounded and the returned variance may be infinite, so neither serves.
+    # Recompute the moments: the returned mean is rounded, and the variance may be infinite.
     (unit, *_), z, spread = _moments(call)
     gain = lax.rsqrt(spread)
     if not root_of(call.epsilon, gain.dtype):  # A slice that is then 0 / 0 has no gradient.

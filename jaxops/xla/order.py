@@ -1,4 +1,4 @@
-"""The positions of the top k, by XLA's top-k on the numbers or on their ranks."""
+"""Top-k indices, from XLA's top-k on the values or on their integer sort keys (ranks)."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from jaxops.numerics.ranks import ranks
 from jaxops.xla.passes import largest_in_batch
 
 _LEFT_OUT = np.iinfo(np.int32).min
-# A search of ranks looks first at the maxima of blocks, so that it stores no ranks of all of x.
+# Block lengths. The search ranks block maxima first, so that it never materializes the ranks of all
+# of x.
 _BLOCKS = (32, 16, 8)
-# The types that XLA's top-k reads as they are.
+# The dtypes that XLA's top-k reads as they are.
 _NATIVE = (jnp.float32, jnp.bfloat16)
 
 
@@ -31,7 +32,7 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why the formula should run instead, or None."""
+    """Returns why the reference should run instead, or None."""
     x = call.x
     if x.itemsize > 4 or x.size == 0 or call.k == 0:
         return "there is nothing to order" if x.itemsize <= 4 else f"{x.dtype} has no int32 rank"
@@ -43,7 +44,7 @@ def unsupported_reason(call: Call) -> str | None:
 
 
 def forward(call: Call) -> tuple[Array]:
-    """Returns what the reference does."""
+    """Returns the top-k indices."""
     x, k = jnp.moveaxis(call.x, call.axis, -1), call.k
     assert k is not None
     where = None
@@ -58,7 +59,7 @@ def forward(call: Call) -> tuple[Array]:
 
 
 def _native(x: Array, k: int) -> Array:
-    """Uses XLA's top-k on `x` itself, unless it holds a NaN or -0, which that orders otherwise."""
+    """Uses XLA's top-k directly, unless `x` holds NaN or -0, which XLA orders differently."""
     unusual = jnp.isnan(x) | ((x == 0) & jnp.signbit(x))
     return lax.cond(
         largest_in_batch(unusual),

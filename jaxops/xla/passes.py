@@ -12,10 +12,11 @@ T = TypeVar("T")
 
 
 def floored(step: Any, x: Array, axes: tuple[int, ...], floor: Any, on_cpu: bool) -> Array:
-    """Reduces with `lax.max` or `lax.add`, keeping the axes. The result is at least `floor`.
+    """Reduces with `lax.max` or `lax.add`, with keepdims. The result is at least `floor`.
 
-    As the initial value, a floor does not split a CPU's fusion. But XLA drops that value where it
-    reduces one element, and it reduces a concatenation piece by piece, so `x` must not be one.
+    Passing the floor as the initial value avoids splitting a CPU fusion. But XLA drops that value
+    when it reduces one element, and it reduces a concatenation piece by piece, so `x` must not be a
+    concatenation.
     """
     if on_cpu and math.prod(x.shape[a] for a in axes) > 1:
         return jnp.expand_dims(lax.reduce(x, floor, step, axes), axes)

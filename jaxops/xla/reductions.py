@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why the formula should run instead, or None."""
+    """Returns why the reference should run instead, or None."""
     if not call.on_cpu:
         return "its forms are for a CPU"
     if not 1 < math.prod(call.x.shape[a] for a in call.axes) < 2**31:
@@ -49,13 +49,13 @@ def unsupported_reason(call: Call) -> str | None:
 
 
 def _is_plain_search(call: Call) -> bool:
-    """Tells whether `jax.numpy`'s `argmax` serves. It needs no rule for an empty slice."""
+    """Tells whether `jax.numpy`'s `argmax` applies, which has no rule for an empty slice."""
     plain = call.where is None and call.propagate_nan
     return call.index_dtype is not None and plain and call.x.size >= tuning.SMALLEST_TUNED
 
 
 def _may_redo(call: Call) -> bool:
-    """Tells whether to square a stored input as it is, and to read it again if that was inexact."""
+    """Tells whether to square a materialized input unscaled, and redo it if that was inexact."""
     stored = call.origin is Origin.STORED and not call.partitioned
     return call.reduction.order == 2 and stored and call.x.size >= tuning.SMALLEST_TUNED
 
@@ -68,7 +68,7 @@ def _seeks_nan(call: Call) -> bool:
 
 
 def _fits_double(call: Call) -> bool:
-    """Tells whether the terms are whole powers that float64 holds, with digits to spare."""
+    """Tells whether the terms are integer powers that float64 holds with precision to spare."""
     powers = call.reduction.order in {*range(-7, 8)} - {0, 1}
     masked_mean = call.reduction.centered and call.where is not None
     return powers and accumulation_dtype(call.dtype) == jnp.float32 and not masked_mean
@@ -113,7 +113,7 @@ def _in_double(x: Array, where: Array | None, reduction: Reduction, axes: tuple[
         if not reduction.centered:
             terms = masked(reduction.lift(x.astype(jnp.float64)), where)
             return reduction.finish(terms.sum(axes)).astype(jnp.float32)
-        # Negated, the two passes share no float64 array that XLA might store.
+        # Negating one pass keeps the two from sharing a float64 array that XLA might materialize.
         mean = -average((-x).astype(jnp.float64), None, axes)
         variance = average(reduction.lift(x.astype(jnp.float64) - mean), None, axes)
         variance -= jnp.square(mean * _NO_DEVIATION)

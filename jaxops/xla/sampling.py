@@ -1,7 +1,8 @@
-"""Finds the least logit that `top_k` and `top_p` keep, with no sort.
+"""Finds the smallest logit that `top_k` and `top_p` keep, without sorting.
 
-Both ask for the highest cutoff that drops at most some total: of ones, or of probabilities. A
-shortlist of the largest logits settles most rows. The rest are found by bisection on its bits.
+Both options need the highest cutoff that drops at most a given total: a count, or a probability
+mass. A shortlist of the largest logits resolves most rows. For the rest, the cutoff is found by
+bisection on its bits.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jaxops.core.backends import Passes
 from jaxops.numerics.ranks import mirrored
 from jaxops.xla.passes import redo_unless
 
-# So many of a row's largest logits settle the usual values of top_k.
+# The shortlist's length, which covers the usual values of top_k.
 _SHORTLIST = 65
 
 
@@ -30,7 +31,7 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why the formula should run instead, or None."""
+    """Returns why the reference should run instead, or None."""
     if call.top_k is None and call.top_p is None:
         return "without top_k or top_p there is nothing to search for"
     if call.logits.size == 0 or call.logits.shape[-1] <= 2 * _SHORTLIST:
@@ -43,7 +44,8 @@ def unsupported_reason(call: Call) -> str | None:
 def forward(call: Call) -> tuple[Array]:
     """Returns the cutoff, `[..., 1]`."""
     x, k = call.logits, call.top_k
-    # A shortlist as long as the bound settles every row. For one, XLA would gather sharded rows.
+    # A shortlist as long as the bound resolves every row, but XLA would gather sharded rows to make
+    # a shortlist.
     bound = None if call.partitioned else call.most_kept
     settled = bound is not None and bound < x.shape[-1]
     shortlist = None
@@ -65,7 +67,7 @@ def forward(call: Call) -> tuple[Array]:
 
 
 def _shortlist(x: Array, k: int) -> tuple[Array, Array]:
-    """Is `lax.top_k`, on a matrix and with nothing merged into it. Otherwise XLA sorts."""
+    """Calls `lax.top_k` on a matrix, with nothing fused into it. Otherwise XLA sorts."""
     # With one barrier for both results, jax 0.10 aborts inside a `shard_map`.
     best, at = map(lax.optimization_barrier, lax.top_k(lax.collapse(x[None], 0, -1), k))
     return best.reshape(*x.shape[:-1], k), at.reshape(*x.shape[:-1], k)
@@ -80,7 +82,7 @@ def _highest_cutoff(
 ) -> Array:
     """Returns the highest logit below which the weights sum to at most `allowed`, else -inf.
 
-    If it is `settled`, any that is not above the shortlist's last counts as -inf too.
+    If `settled`, a cutoff that is not above the shortlist's last entry is treated as -inf too.
     """
 
     def total(below: Array, inclusive: bool = False) -> Array:
@@ -108,7 +110,7 @@ def _highest_cutoff(
         return jnp.where(fits, middle, low), jnp.where(fits, high, jnp.maximum(middle - 1, low))
 
     def every_bit() -> tuple[Array, Array]:
-        # A loop of unknown length would wait for the host at each step.
+        # A dynamic trip count would synchronize with the host at each step.
         return lax.fori_loop(0, 8 * x.itemsize, lambda _, bounds: narrow(bounds), bounds)
 
     bounds = _rank(low), _rank(jnp.where(allowed >= 0, high, low))

@@ -1,7 +1,7 @@
 """Softmax, log-softmax and log-sum-exp, and their backward pass, arranged for XLA's fusions.
 
-A select on an array of the input's size splits a fusion. So a slice of nothing but -inf is
-handled by floors under its maximum and under its sum.
+A select on an input-sized array splits a fusion. So an all -inf slice is handled by clamping its
+maximum and its sum from below.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Array]) 
     # Plain arithmetic with no barrier, so that XLA can write the result over `x`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     terms = jnp.exp(logits - floored(lax.max, logits, axes, jnp.finfo(logits.dtype).min, False))
-    total = terms.sum(axes, keepdims=True)  # At least 1, or 0 where nothing takes part.
+    total = terms.sum(axes, keepdims=True)  # At least 1, or 0 for a fully masked slice.
     divisor, dy = jnp.maximum(total, 0.5), dy.astype(logits.dtype)
     if kind == "logsumexp":
         dx = terms * (jnp.expand_dims(masked(dy, y != -jnp.inf), axes) / divisor)
@@ -60,7 +60,7 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Array]) 
         dx = dy * jnp.minimum(2 * total, 1) - terms * (dy.sum(axes, keepdims=True) / divisor)
     else:
         dy = masked(dy, where)
-        p = y if y.dtype == dy.dtype else terms / divisor  # Half precision is too coarse to serve.
+        p = y if y.dtype == dy.dtype else terms / divisor  # Half precision is too coarse.
         dx = p * (dy - (p * dy).sum(axes, keepdims=True))
     return {"x": masked(dx, where).astype(x.dtype)}
 

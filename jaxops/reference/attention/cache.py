@@ -1,4 +1,4 @@
-"""Writes into a cache. The update has the cache's type, and what falls outside it is dropped.
+"""Writes into a cache. The update has the cache's dtype, and what falls outside it is dropped.
 
 The cache may be one device's shard. `times` and `numbers` then hold the global indices of its part.
 """

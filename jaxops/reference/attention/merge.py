@@ -8,7 +8,7 @@ from jax import Array, lax
 
 
 def merge(outputs: Iterable[Array], residuals: Iterable[Array]) -> tuple[Array, Array]:
-    """Returns the output and log-sum-exp over all parts. XLA may store a stack, so none is made."""
+    """Returns the merged output and log-sum-exp. It avoids `stack`, which XLA may materialize."""
     given = list(residuals)
     # A part with an infinite sink takes all the weight, where inf - inf would be NaN.
     residuals = [jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x) for x in given]

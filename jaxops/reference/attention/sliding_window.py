@@ -1,4 +1,4 @@
-"""Sliding-window products, one slot at a time.
+"""Sliding-window scores and contexts, one slot at a time.
 
 Arrays are [B, T, H, ...] with a dilation [H] of at least 1. Slot j of step t addresses step
 `t + dilation * (j - w)`. `inside` [T, H, W] flags the slots that address a step in range.
@@ -17,9 +17,9 @@ def product(
 
 
 def _score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
-    """Returns each query's products with the keys in its window, [B, T, H, W]."""
+    """Returns each query's dot products with the keys in its window, [B, T, H, W]."""
 
-    @jax.checkpoint  # Else a gradient keeps a copy of the keys for each slot.
+    @jax.checkpoint  # Otherwise a gradient keeps a copy of the keys for each slot.
     def slot(j: Array) -> Array:
         return (query * _addressed(key, dilation * (j - w), inside[:, :, j])).sum(-1)
 

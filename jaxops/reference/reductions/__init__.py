@@ -51,7 +51,7 @@ def _accumulate(
     if reduction.order == 2:
         size = safe_divisor(x, where, axes, centered=reduction.centered)
         return of(masked(x, where) / size) * size
-    # Over the element with the largest power, every power is at most 1.
+    # After dividing by the element with the largest power, every power is at most 1.
     limit = reductions.norm(math.copysign(math.inf, reduction.order or 0))
     size = extremes.extreme(masked(abs(x), where, limit.identity(x.dtype)), limit, axes)
     info = jnp.finfo(x.dtype)

@@ -1,4 +1,4 @@
-"""Whether any or all elements are not zero, or how many."""
+"""`any`, `all` and `count_nonzero`."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,4 +1,4 @@
-"""Reduces the rows of `x` that share an id. A row whose id is out of range takes no part."""
+"""Reduces the rows of `x` that share an id. A row whose id is out of range is ignored."""
 
 import functools
 from typing import Any
@@ -52,7 +52,7 @@ def reduce(
 
 
 def _cast(x: Array, dtype: Any) -> Array:
-    """The magnitude of the most negative integer does not fit its own type."""
+    """The magnitude of the most negative integer does not fit its own dtype."""
     return saturate(x, dtype) if jnp.issubdtype(dtype, jnp.integer) else x.astype(dtype)
 
 
@@ -76,7 +76,7 @@ def _sums(terms: Array, ids: Array, count: int, in_order: bool) -> Array:
 
 @_sums.defjvp
 def _(count: int, in_order: bool, operands: Any, tangents: Any) -> tuple[Array, Array]:
-    # The tangent transposes to a gather, which needs no more digits.
+    # The tangent transposes to a gather, which needs no extra precision.
     rest = operands[1], count, in_order
     return _sums(operands[0], *rest), _in_own_type(SUM, tangents[0], *rest)
 
@@ -112,7 +112,7 @@ def _norm(magnitudes: Array, ids: Array, scatter: Any) -> Array:
 
 
 def _products_by_scan(terms: Array, ids: Array, count: int) -> list[Array]:
-    """Gives the products in a form that JAX can differentiate, at zeros too."""
+    """Returns segment products in a form that JAX can differentiate, even at zeros."""
     order = jnp.argsort(ids)
     terms, ids = masked(terms, _by_row((ids >= 0) & (ids < count), terms), 1)[order], ids[order]
 

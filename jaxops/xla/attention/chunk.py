@@ -1,4 +1,4 @@
-"""A tile of queries against one run of keys: who sees whom, and the products."""
+"""One tile of queries against one chunk of keys: the masking and the matmuls."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from jaxops.xla.attention.views import Index
 
 
 class Chunk(NamedTuple):
-    """A run of keys as one tile sees it, in matrices.
+    """A chunk of keys and values, laid out as matrices for one tile.
 
     Attributes:
         times: its first key and its length.
-        key, value: zero wherever no query of the tile looks, since padding may hold NaN.
-        bias: what to add to the logits, -inf where a key is hidden. None for nothing.
+        key, value: zero for keys that no query in the tile attends to, since padding may hold NaN.
+        bias: added to the logits, and -inf for a masked key. None if there is nothing to add.
         live: which queries see a key here. None if all do.
         seen: which keys a query sees here. None if no key is padding.
     """
@@ -70,7 +70,7 @@ def load_chunk(tile: Tile, first: Index, length: int) -> Chunk:
 
 
 def load_queries(tile: Tile, live: Array | None = None, scaled: bool = True) -> tuple[Array, Scale]:
-    """Returns the tile's queries, 0 unless `live`, and the factor that their products lack."""
+    """Returns the tile's queries, 0 unless `live`, and the scale still to apply to the logits."""
     dtype, scale = operand_dtype(tile), tile.scale
     query = only(live, tile.queries(tile.problem.query)).astype(dtype)
     # Scaling the queries saves a pass over the logits, but would round a half-precision query.
@@ -96,7 +96,7 @@ def capped_products(tile: Tile, query: Array, scale: Scale, chunk: Chunk) -> Arr
 
 
 def scale_and_cap(tile: Tile, logits: Array, scale: Scale) -> Array:
-    """Makes logits of products."""
+    """Turns query-key dot products into logits, by applying the scale and the soft cap."""
     if (cap := tile.problem.soft_cap) is not None:
         return cap * jnp.tanh(logits * (scale / cap))
     return logits if isinstance(scale, float) and scale == 1 else logits * scale
@@ -125,26 +125,26 @@ def dropped(tile: Tile, chunk: Chunk, x: Array) -> Array:
 
 
 def pairwise(tile: Tile, rows: Array, keys: Array) -> Array:
-    """`[..., t, h]` by `[..., s, h]` gives `[..., t, s]`."""
+    """Multiplies `[..., t, h]` by `[..., s, h]` to give `[..., t, s]`."""
     if not (tile.plan.on_cpu and is_decoding(rows.shape[-2], keys.shape[-2])):
         return _product(tile, "...th,...sh->...ts", rows, keys)
-    # A product repacks its right operand, which should then be the small one.
+    # A matmul repacks its right operand, which should therefore be the small one.
     transposed = tile.pinned(_product(tile, "...sh,...th->...st", keys, rows))
     return tile.pinned(transposed.swapaxes(-1, -2))
 
 
 def sum_over_keys(tile: Tile, weights: Array, keys: Array) -> Array:
-    """`[..., t, s]` by `[..., s, h]` gives `[..., t, h]`."""
+    """Multiplies `[..., t, s]` by `[..., s, h]` to give `[..., t, h]`."""
     return _product(tile, "...ts,...sh->...th", weights, keys)
 
 
 def sum_over_queries(tile: Tile, weights: Array, rows: Array) -> Array:
-    """`[..., t, s]` by `[..., t, h]` gives `[..., s, h]`."""
+    """Multiplies `[..., t, s]` by `[..., t, h]` to give `[..., s, h]`."""
     return _product(tile, "...ts,...th->...sh", weights, rows)
 
 
 def _product(tile: Tile, subscripts: str, *operands: Array) -> Array:
-    """Multiplies in the operands' type, and accumulates in the problem's."""
+    """Multiplies in the operands' dtype, and accumulates in `problem.dtype`."""
     a, b = (x.astype(operand_dtype(tile)) for x in operands)
     if tile.plan.on_cpu:
         a, b = (jnp.broadcast_to(x, (max(len(a), len(b)), *x.shape[1:])) for x in (a, b))
@@ -152,7 +152,7 @@ def _product(tile: Tile, subscripts: str, *operands: Array) -> Array:
 
 
 def operand_dtype(tile: Tile) -> jnp.dtype:
-    """Returns the type in which products take their operands."""
+    """Returns the dtype of the matmuls' operands."""
     problem = tile.problem
     shared = problem.query.dtype == problem.key.dtype == problem.value.dtype
     native = not tile.plan.on_cpu or (problem.query.dtype == jnp.bfloat16 and tuning.has_bfloat16())

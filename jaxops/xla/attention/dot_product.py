@@ -20,7 +20,7 @@ from jaxops.xla.attention.sums import closed_over_arrays, zero_gradients
 
 
 def unsupported_reason(problem: Problem) -> str | None:
-    """Returns why there are no tiles to cut, or None."""
+    """Returns why the call cannot be tiled, or None."""
     empty = any(0 in x.shape for x in (problem.query, problem.key, problem.value))
     return "an axis is empty" if empty else None
 

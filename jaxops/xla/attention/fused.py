@@ -1,8 +1,8 @@
-"""The passes for short rows: each tile of queries meets all of its keys at once.
+"""Attention for short rows, where each tile of queries processes all of its keys at once.
 
-XLA:CPU fuses product, bias, softmax and product into one pass that never stores the logits,
-provided that there is one result. So the forward pass has no log-sum-exp, and the backward pass
-needs none: it takes the softmax again, and uses nothing that the forward pass computed.
+XLA:CPU fuses both matmuls, the bias and the softmax into one pass that never materializes the
+logits, provided that the fusion has one result. So the forward pass returns no log-sum-exp, and the
+backward pass needs none: it recomputes the softmax, and uses nothing from the forward pass.
 """
 
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def forward(problem: Problem, plan: Plan) -> Array:
 def gradients(
     problem: Problem, plan: Plan, cotangents: tuple[Array, Array | None], zeros: Gradients
 ) -> Gradients:
-    """Returns the gradients for which there are `zeros`."""
+    """Returns the gradients that have an initial value in `zeros`."""
     d_out, d_lse = cotangents
 
     def step(tile: Tile, chunk: Chunk, sums: Gradients) -> Gradients:

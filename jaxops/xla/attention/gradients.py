@@ -32,7 +32,7 @@ def gradients(
     cotangents: tuple[Array, Array | None],
     zeros: Gradients,
 ) -> Gradients:
-    """Returns the gradients for which there are `zeros`."""
+    """Returns the gradients that have an initial value in `zeros`."""
     out, lse = outputs
     d_out, d_lse = cotangents
 
@@ -52,9 +52,9 @@ def _tile_gradients(
     problem = tile.problem
     query, scale = load_queries(tile)
     lse = jnp.where(lse == -jnp.inf, 0, lse)
-    # Dividing these by the rows' true sums corrects every product that the probabilities enter.
+    # Dividing these by the true row sums corrects every matmul that uses the probabilities.
     correction = _rounding_correction(tile, query, scale, lse)
-    # The baseline must come from the very numbers that those products take.
+    # The baseline must be computed from exactly the values that those matmuls use.
     d_out = rounded(d_out * correction, operand_dtype(tile))
     b = baseline(out, d_out, None if d_lse is None else d_lse * correction)
 

@@ -1,8 +1,9 @@
-"""The two products of decoding on a CPU, which read the cache where it lies.
+"""Decoding's two contractions on a CPU, computed without copying the cache.
 
-A matrix product would need a copy of each chunk, and with so few rows the copy costs more than
-the product. Elementwise code reads a slice directly, so each sum is begun by adding a few slices.
-Arrays here keep the cache's order of time and heads, and have the rows next to last.
+A matmul would need a copy of each chunk, and with so few rows the copy costs more than the matmul.
+Elementwise code reads a slice directly, so each contraction starts with partial sums over a few
+slices. Arrays here keep the cache's order of time and heads, with the query rows on the
+second-to-last axis.
 """
 
 import math
@@ -17,13 +18,13 @@ from jaxops.xla.attention.tile import Tile
 
 
 def suits(query: Array) -> bool:
-    """Tells whether the sums that are begun cost less than a transposed copy of the keys."""
+    """Tells whether the partial sums cost less than a transposed copy of the keys."""
     rows, size = query.shape[-2:]
     return rows * _columns(size) <= tuning.BEGUN_SUMS * size
 
 
 def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
-    """`[L, t, h]` by the chunk's keys gives `[L, t, s]`."""
+    """Multiplies `[L, t, h]` by the chunk's keys to give `[L, t, s]`."""
     dtype, width = tile.problem.dtype, _columns(query.shape[-1])
     rows, uses = _in_cache_order(tile, query[:, None].astype(dtype)), query.shape[-2]
 
@@ -37,7 +38,7 @@ def products(tile: Tile, query: Array, chunk: Chunk) -> Array:
 
 
 def sum_over_keys(tile: Tile, weights: Array, chunk: Chunk) -> Array:
-    """`[L, t, s]` by the chunk's values gives `[L, t, h]`."""
+    """Multiplies `[L, t, s]` by the chunk's values to give `[L, t, h]`."""
     problem, (start, length) = tile.problem, chunk.times
     axis, step = -3 if problem.heads_first else -4, length // math.gcd(length, tuning.MOST_SLICES)
     weights = _in_cache_order(tile, weights.swapaxes(-1, -2)[..., None])
@@ -73,6 +74,6 @@ def _in_cache_order(tile: Tile, x: Array) -> Array:
 def _add_up(terms: list[Array]) -> Array:
     total = sum(terms[1:], terms[0])
     if jax.__version_info__ < (0, 11):
-        # There a reduction draws its input's arithmetic in past a barrier, but not past a select.
+        # Older XLA fuses arithmetic into a reduction across a barrier, but not across a select.
         total = jnp.where(total == 0, 0, total)
     return lax.optimization_barrier(total)

@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 
 class _Decays(NamedTuple):
-    """What is left of a chunk's first state at each step, and of each step's update at its end.
+    """The decay of a chunk's initial state to each step, and of each update to the chunk's end.
 
     `scores(x)[i, j]` is `x[i]` times key j, decayed from step j to i. It is 0 for j > i.
     """
@@ -62,12 +62,15 @@ def unsupported_reason(call: Call) -> str | None:
 
 
 def forward(call: Call) -> tuple[Array, Array]:
-    """Returns what the reference does."""
+    """Returns the output and the last state."""
     return _in_chunks(call) if call.resets is None else _packed(call, call.resets)
 
 
 def _packed(call: Call, resets: Array) -> tuple[Array, Array]:
-    """A matmul would carry a NaN to other segments. So it runs on zeros, and is marked after."""
+    """Runs packed segments, keeping a matmul from spreading NaN between them.
+
+    Non-finite inputs are zeroed first, and the results that they affect are set to NaN afterwards.
+    """
     times, heads = jnp.arange(call.query.shape[-3], dtype=jnp.int32)[:, None], call.value.shape[-2]
     valid = times < (len(times) if call.lengths is None else call.lengths[..., None, None])
     clean: dict[str, Any] = {}
@@ -195,7 +198,8 @@ def _across(length: int, half: int) -> Any:
 def _inverse(lower: Array) -> Array:
     """Inverts the identity plus a strictly lower triangle, in diagonal blocks that double.
 
-    The shorter product of `1 + lower ** 2 ** n` cancels catastrophically where keys repeat.
+    The cheaper product of the factors `1 + lower ** 2 ** n` cancels catastrophically when keys
+    repeat.
     """
     length = lower.shape[-1]
     inverse = jnp.eye(length, dtype=lower.dtype) - jnp.where(_across(length, 1), lower, 0)

@@ -31,7 +31,7 @@ def kept(tile: Tile, times: Times) -> Array:
 
 
 def with_own_bias(tile: Tile, times: Times, bias: Array | None) -> Array:
-    """Adds the function that is a bias to a bias like a cut. Hidden pairs stay so."""
+    """Adds `bias_mod` to a bias in the tile's layout. Masked pairs stay masked."""
     problem, pairs = tile.problem, _pairs(tile, times)
     arrays, bias = _own(tile, problem.bias_arrays), _or_zero(tile, bias)
     if problem.gated:
@@ -57,7 +57,7 @@ def _ungrouped(tile: Tile, x: Array) -> Array:
 def scored(
     tile: Tile, times: Times, logits: Array, bias: Array | None, arrays: Any = None
 ) -> Array:
-    """Applies the score function to matrices that have their `bias`. Hidden pairs stay so.
+    """Applies the score function to logits that include their `bias`. Masked pairs stay masked.
 
     With `arrays`, which stand for the tile's own, the result can be differentiated.
     """
@@ -101,7 +101,7 @@ def pull_back(
 
 
 def open_keys(tile: Tile) -> Array:
-    """Tells of each block of keys whether the mask leaves a query of the tile any of them."""
+    """Tells for each block of keys whether any query in the tile attends to a key in it."""
     (first, length), size, blocks = tile.times, tile.problem.block_size, tile.problem.blocks
     assert blocks is not None
     count = min((length + size - 2) // size + 1, blocks.shape[-2])

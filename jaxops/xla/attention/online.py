@@ -31,7 +31,7 @@ from jaxops.xla.attention.tile import Scale, Tile, count_tiles
 from jaxops.xla.attention.views import Index
 
 Carry = TypeVar("Carry")
-# Over some keys: the largest logit, the sum of exp(logit - largest), and the values so weighted.
+# The running state: the largest logit, the sum of exp(logit - largest), and the weighted values.
 _Softmax = tuple[Array, Array, Array]
 
 
@@ -42,7 +42,7 @@ def over_chunks(
     enabled: Array | bool = True,
     skipped: Index = 0,
 ) -> Carry:
-    """Folds `step` over the first keys of the chunks that are in the tile's range."""
+    """Calls `step` with a carry and the first key of each chunk in the tile's range."""
     (first, end), length = tile.key_span(), tile.plan.keys
     first += skipped
     if tile.problem.blocks is not None:
@@ -111,7 +111,7 @@ def forward(problem: Problem, plan: Plan, differentiable: bool = False) -> tuple
 
 def _attend(tile: Tile, differentiable: bool) -> tuple[Array, Array]:
     problem = tile.problem
-    # A padded query's NaN would else reach the derivative of a traced scale.
+    # Otherwise a padded query's NaN would reach the gradient of a traced scale.
     query, scale = load_queries(tile, scaled=not differentiable)
     softmax = _softmax
     if tile.plan.on_cpu and not is_decoding(query.shape[-2], tile.plan.keys):
@@ -165,7 +165,7 @@ def _weigh(tile: Tile, chunk: Chunk, capped: Array) -> tuple[Array, Array, Array
 def _packed_softmax(tile: Tile, chunk: Chunk, query: Array, scale: Scale) -> _Softmax:
     """Computes a chunk's softmax in one CPU fusion that never stores the logits.
 
-    Such a fusion has one result, so the two statistics ride in two more columns of it.
+    Such a fusion has one result, so the two statistics are appended to it as extra columns.
     """
     logits = adjusted(tile, capped_products(tile, query, scale, chunk), chunk)
     top = logits.max(-1, keepdims=True)

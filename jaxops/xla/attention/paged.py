@@ -46,7 +46,7 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why there are no tiles to cut, or None."""
+    """Returns why the call cannot be tiled, or None."""
     arrays = (call.query, call.key_pages, call.value_pages, call.page_table)
     return "an axis is empty" if any(0 in x.shape for x in arrays) else None
 
@@ -73,7 +73,7 @@ def forward(call: Call) -> _Results:
 
 
 def _packed(call: Call, starts: Array, longest: dict[int, float]) -> _Results:
-    """`longest` gives, for each length of tile, the most queries of a sequence that it serves."""
+    """Attends for a packed batch. `longest` maps a tile length to the most queries it handles."""
     tokens, heads, _ = call.query.shape
     dtype = accumulation_dtype(call.query.dtype, call.key_pages.dtype, call.value_pages.dtype)
     nothing = -jnp.inf if call.sinks is None else call.sinks
@@ -95,7 +95,7 @@ def _over_tiles(
 ) -> _Results:
     """Fills in the first `counts` queries of each sequence, in tiles of `length`."""
     tokens = len(call.query)
-    # A step is a round of launches on an accelerator, which therefore takes many tiles in one.
+    # On an accelerator each step costs kernel launches, so one step handles many tiles.
     at_once = (
         1 if call.on_cpu else min(-(-tokens // length), len(counts) if length == 1 else tokens)
     )

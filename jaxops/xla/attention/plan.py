@@ -1,4 +1,4 @@
-"""Fits the work to the device: the size of its tiles."""
+"""Chooses tile sizes for the device."""
 
 import math
 from typing import NamedTuple
@@ -18,8 +18,8 @@ _SHORTEST_WIDE_TILE = 128
 class Plan(NamedTuple):
     """The extent of one step: on each axis of the problem's `kv_heads`, in queries, and in keys.
 
-    If there is a `long_keys`, the forward pass takes chunks of that length first. If there are
-    `chunks`, every tile takes that many, in range or not.
+    With `long_keys`, the forward pass uses chunks of that length first. With `chunks`, every tile
+    visits that many chunks, whether or not they are in range.
     """
 
     block: tuple[int, ...]
@@ -67,7 +67,7 @@ def cpu_plan(problem: Problem) -> Plan:
 def _lengthened(problem: Problem, plan: Plan) -> Plan:
     """Makes a tile longer where its heads are too few to give each core its share."""
     share = tuning.for_all_cores(tuning.STEP_LOGITS) - tuning.STEP_LOGITS
-    # At the edges of a range that moves, a longer tile would compute more than it keeps.
+    # At the edges of a moving range, a longer tile would compute mostly masked logits.
     longest = problem.reach // 4 if problem.sloped or problem.blocks is not None else math.inf
     while 2 * math.prod(plan.block) * problem.group * plan.queries * plan.keys <= share:
         options = [
@@ -99,10 +99,10 @@ def _may_fuse(problem: Problem) -> bool:
 
 
 def has_short_rows(problem: Problem) -> bool:
-    """Tells whether `fused.gradients` serves, which reads nothing of the forward pass.
+    """Tells whether `fused.gradients` applies, which needs nothing from the forward pass.
 
-    A CPU's forward pass then leaves the log-sum-exp out. The two passes must agree, so there
-    nothing counts that `vmap` or sharding may change.
+    A CPU's forward pass then omits the log-sum-exp. The two passes must agree, so on a CPU the
+    answer depends on nothing that `vmap` or sharding may change.
     """
     if not _may_fuse(problem):
         return False
@@ -133,7 +133,7 @@ def _widest(problem: Problem) -> int:
 def _whole_rows(problem: Problem, logits: int) -> Plan:
     queries = cpu_queries(problem)
     keys = min(problem.reach + queries - 1, problem.num_keys)
-    # The reach holds for one sequence: the windows of two may lie anywhere.
+    # `reach` bounds one sequence's span. Different sequences' windows may lie anywhere.
     one_range = keys < problem.num_keys
     kv_heads = tuning.for_all_cores(logits) // (problem.group * queries * keys)
     block = fit_block(problem, keys, kv_heads, one_range)
@@ -141,7 +141,7 @@ def _whole_rows(problem: Problem, logits: int) -> Plan:
 
 
 def is_decoding(rows: int, keys: int) -> bool:
-    """Tells whether a product has so few rows that reading its keys is the larger cost."""
+    """Tells whether a matmul has so few rows that reading its keys is the larger cost."""
     return rows < tuning.DECODING_ROWS and keys > 4 * rows
 
 
@@ -179,7 +179,7 @@ def fit_block(problem: Problem, keys: int, limit: int, one_range: bool = False) 
     """
     copied = keys * (problem.key.shape[-1] + problem.value.shape[-1])
     limit = min(limit, tuning.for_all_cores(tuning.STEP_COPIED) // copied)
-    # A block visits every key that one of its sequences needs, so large ones go alone.
+    # A block visits every key that any of its sequences needs, so a large sequence gets its own.
     one_range |= copied * problem.kv_heads[-1] >= tuning.for_all_cores(tuning.WORTH_A_STEP)
     differs = [one_range and n > 1 for n in problem.key_start.shape[:-1]] + [False]
     block: list[int] = []

@@ -15,7 +15,7 @@ class Problem:
 
     Attributes:
         key, value, mask: may each be a `views.View`.
-        unrounded: whether the output keeps the type of the sums.
+        unrounded: whether the output keeps the accumulator's dtype.
         needs_residual: whether the caller reads the log-sum-exp.
         saving: whether a backward pass may follow.
         padded: false if it is known that every query sees a key and every key is seen.
@@ -71,7 +71,7 @@ class Problem:
 
     @property
     def is_tuned(self) -> bool:
-        """Whether the work is cut for a CPU's cache, which the compiler could not shard."""
+        """Whether the work is tiled for a CPU's cache, which the compiler could not shard."""
         return self.on_cpu and not self.partitioned
 
     @property
@@ -80,7 +80,7 @@ class Problem:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of logits and sums."""
+        """The dtype of the logits and accumulators."""
         return accumulation_dtype(self.query.dtype, self.key.dtype, self.value.dtype)
 
     @property
@@ -98,7 +98,7 @@ class Problem:
 
     @property
     def group(self) -> int:
-        """The number of query heads to a key head."""
+        """The number of query heads per key head."""
         return self.query.shape[-3 if self.heads_first else -2] // self.kv_heads[-1]
 
     @property

@@ -11,7 +11,7 @@ _CACHED = ("key", "value")
 
 
 def with_true_values(problem: Problem) -> Problem:
-    """Returns the same problem on views of the true keys and values, with no scales."""
+    """Returns the problem with dequantizing views of the keys and values, and no scales."""
     changes: dict[str, Any] = {"wanted": problem.wanted}
     for name in _CACHED:
         x, scale = getattr(problem, name), getattr(problem, f"{name}_scale")

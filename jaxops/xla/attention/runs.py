@@ -1,4 +1,4 @@
-"""Gives an accelerator's loops a fixed length. In any other, it waits for the host at each step."""
+"""Gives an accelerator's loops static trip counts, to avoid a host sync at each step."""
 
 import itertools
 import math
@@ -13,9 +13,10 @@ from jaxops.xla.attention.problem import Problem
 from jaxops.xla.attention.tile import count_tiles
 
 Carry = TypeVar("Carry")
-# Each run is compiled apart. With this many, causal attention does a quarter more than it must.
+# Each run of tiles is compiled separately. With this many runs, causal attention does a quarter
+# more work than necessary.
 _MOST_RUNS = 4
-# Going through this many logits, or keys, takes about as long as a few waits.
+# Processing this many logits, or keys, takes about as long as a few host syncs.
 _WORTH_A_WAIT = 2**24
 
 
@@ -31,7 +32,7 @@ def known_spans(problem: Problem, plan: Plan) -> np.ndarray[Any, Any]:
 def fixed_runs(problem: Problem, plan: Plan) -> list[tuple[int, int, int]] | None:
     """Returns the first tile, the stop, and the most keys in range, of each run of tiles.
 
-    None means that the ranges should decide as the program runs.
+    None means that trip counts should come from the key ranges at run time.
     """
     if problem.on_cpu:
         return None
@@ -43,7 +44,7 @@ def fixed_runs(problem: Problem, plan: Plan) -> list[tuple[int, int, int]] | Non
             edges = [0, count]
         return [(a, b, max(int(spans[a:b].max()), 1)) for a, b in itertools.pairwise(edges)]
     keys = problem.num_keys
-    if math.prod(problem.key_start.shape[:-1]) == 1:  # The windows of two may lie anywhere.
+    if math.prod(problem.key_start.shape[:-1]) == 1:  # Two sequences' windows may lie anywhere.
         keys = min(keys, problem.reach + plan.queries - 1)
     per_key = max(problem.group * problem.num_queries, problem.key.shape[-1])
     small = math.prod(problem.kv_heads) * per_key * keys <= _WORTH_A_WAIT
@@ -53,7 +54,7 @@ def fixed_runs(problem: Problem, plan: Plan) -> list[tuple[int, int, int]] | Non
 def over_plans(
     problem: Problem, plan: Plan, body: Callable[[Plan, Array, Carry], Carry], carry: Carry
 ) -> Carry:
-    """Folds `body` over the tiles' numbers. Its plan may have a fixed number of chunks."""
+    """Calls `body` with a carry and each tile's index. Its plan may fix the number of chunks."""
     for first, stop, keys in fixed_runs(problem, plan) or [(0, count_tiles(problem, plan), 0)]:
         own = plan._replace(chunks=math.ceil(keys / plan.keys) or None)
         carry = lax.fori_loop(first, stop, lambda i, carry, own=own: body(own, i, carry), carry)

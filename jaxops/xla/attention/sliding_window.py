@@ -1,4 +1,4 @@
-"""Sliding-window products as matrix products, with the arguments of the reference.
+"""Sliding-window scores and contexts as matmuls, with the arguments of the reference.
 
 Sorting a head's steps by their remainder modulo the dilation makes every window contiguous. A
 block of W - 1 queries then needs two blocks of keys, and the windows are a band of that product.
@@ -31,7 +31,7 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why there are no blocks to cut, or None."""
+    """Returns why the call cannot be split into blocks, or None."""
     steps, _, slots = call.inside.shape
     if jax.export.is_symbolic_dim(steps):
         return "blocks cannot be chosen for a symbolic length"
@@ -47,7 +47,7 @@ def slower_reason(call: Call) -> str | None:
 
 
 def forward(call: Call) -> tuple[Array]:
-    """Returns the product."""
+    """Returns the scores or the context."""
     a, b, dilation, inside, which, w = call[:6]
     banded = _score if which == "score" else _context
     return lax.cond(
@@ -58,12 +58,12 @@ def forward(call: Call) -> tuple[Array]:
 
 
 def _score(query: Array, key: Array, dilation: Array, inside: Array, w: int) -> Array:
-    """Returns each query's products with the keys in its window, [B, T, H, W]."""
+    """Returns each query's dot products with the keys in its window, [B, T, H, W]."""
     size = inside.shape[2] - 1
 
     def head(query: Array, key: Array) -> Array:
         products = jnp.einsum("bnqd,bnkd->bnqk", _blocks(query, size), _pairs(key, size, w))
-        # With rows one longer, each starts one column later.
+        # Reshaping to rows that are one element longer shifts each row by one more column.
         flat = jnp.pad(lax.collapse(products, 2), ((0, 0), (0, 0), (0, size)))
         return flat.reshape(*products.shape[:3], 2 * size + 1)[..., : size + 1]
 

@@ -1,4 +1,4 @@
-"""The gradients as running sums, and what a chunk adds to them once its softmax is known."""
+"""The gradient accumulators, and what a chunk adds to them once its softmax is known."""
 
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def zero_gradients(problem: Problem) -> Gradients:
 
 
 def closed_over_arrays(problem: Problem) -> dict[str, Array]:
-    """Returns those that may have a gradient. Beside a score function, a bias only hides."""
+    """Returns the arrays that may have a gradient. With a score function, `bias_mod` only masks."""
     name = "bias_arrays" if problem.score_mod is None else "score_arrays"
     return {f"{name}.{i}": x for i, x in enumerate(getattr(problem, name))}
 

@@ -70,7 +70,7 @@ class Tile:
 
     @property
     def scale(self) -> Scale:
-        """What multiplies the tile's products."""
+        """The scale of the tile's query-key dot products."""
         if (traced := self.problem.traced_scale) is None:
             return self.problem.scale
         return self.as_matrices(self.heads(traced[..., None, None])) * self.problem.scale
@@ -151,7 +151,7 @@ class Tile:
         return _add(x, self._batch, update)
 
     def pinned(self, x: Array) -> Array:
-        """On a CPU, makes one row-major copy. XLA would else transpose again for each product."""
+        """On a CPU, makes one row-major copy, or XLA would transpose again for each matmul."""
         if not self.plan.on_cpu:
             return x
         # A bare barrier lets a transposed layout through, and a layout constraint does not export.

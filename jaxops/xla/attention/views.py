@@ -1,4 +1,4 @@
-"""Arrays that exist only as the pieces that tiles cut from them: paged or quantized caches."""
+"""Lazy arrays for paged or quantized caches, materialized only one piece at a time."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -36,8 +36,9 @@ def fitted(shape: Sequence[int], region: Region) -> tuple[list[Array], list[int]
 def cut(x: Array | View, region: Region, uses: int | None = None) -> Array:
     """Returns a piece of `x`.
 
-    Elementwise code that `uses` each vector several times gets a new axis before the last, of that
-    size or 1. XLA stores a gather whose result is broadcast, so a view may read it again instead.
+    For elementwise code that reads each vector `uses` times, the piece gets a new axis before the
+    last, of that size or 1. XLA materializes a gather whose result is broadcast, so a view may
+    repeat the gather instead.
     """
     return (
         x.read(region, uses) if isinstance(x, View) else _slice(x, *fitted(x.shape, region), uses)
@@ -57,7 +58,8 @@ def viewed(stored: Array, shape: tuple[int, ...], on_cpu: bool, take: Take = _sl
         starts, sizes = fitted(shape, region)
         if not as_bytes:
             return take(stored, starts, sizes, uses)
-        # Tied to the step, the cast to bytes stays in the loop and fuses. Hoisted, it would copy.
+        # Depending on the step keeps the bitcast in the loop, where it fuses. If hoisted, it would
+        # copy the array.
         tied, starts = lax.optimization_barrier((stored, starts))
         source, widen = narrow.as_integers(tied)
         return widen(take(source, starts, sizes, uses))
@@ -66,7 +68,7 @@ def viewed(stored: Array, shape: tuple[int, ...], on_cpu: bool, take: Take = _sl
 
 
 def scaled(x: Array | View, scale: Array | View | None) -> Any:
-    """Returns `x * scale`, in the scale's type. The scale has the rank of `x`."""
+    """Returns `x * scale`, in the scale's dtype. The scale has the rank of `x`."""
     if scale is None:
         return x
 

@@ -1,6 +1,6 @@
-"""Visits tiles that each meet all of their keys at once, in a width that must be static.
+"""Loops over tiles that each process all their keys at once, which needs a static key count.
 
-A few widths are compiled, and the tiles are sorted by the narrowest that covers their keys.
+A few key counts, or widths, are compiled. Each tile uses the narrowest that covers its keys.
 """
 
 import functools
@@ -32,7 +32,7 @@ def over_tiles(
     carry: Carry,
     once: bool = False,
 ) -> Carry:
-    """Folds `step` over the tiles and their keys. It may skip a tile that sees no key.
+    """Calls `step` with a carry, each tile and its keys. A tile with no keys may be skipped.
 
     `plan.keys` must cover any tile's range. `once` is as in `Tile`.
     """

@@ -16,7 +16,7 @@ def forward(call: Call) -> tuple[Array]:
 
 
 def differentiable_forward(call: Call) -> tuple[Array]:
-    """Does so in the log domain, where no range of scores can underflow."""
+    """Returns the marginals, computed in log space so that no score can underflow."""
     return (_marginals(call, by_products=False)[0],)
 
 

@@ -1,7 +1,7 @@
 """The forward algorithm, in memory linear in the number of tags.
 
-A step's sum over previous tags can be one matrix product of exponentials. On widely spread scores
-that loses terms to underflow, and the caller then takes the sums in the log domain.
+A step's sum over previous tags can be one matmul of exponentiated scores. If the scores are widely
+spread, terms underflow, and the caller then recomputes in log space.
 """
 
 from collections.abc import Callable
@@ -33,12 +33,12 @@ class Call(NamedTuple):
 
     @property
     def factors(self) -> Array:
-        """The transitions' exponentials, over the largest into each tag."""
+        """The exponentiated transitions, divided by the largest one into each tag."""
         return jnp.exp(self.transitions - finite_max(self.transitions, axis=0))
 
     @property
     def least_sum(self) -> Any:
-        """Beside a sum this large, the terms that underflow are too small to count."""
+        """The smallest sum for which the terms that underflow are negligible."""
         return jnp.finfo(self.emissions.dtype).tiny ** 0.6
 
 
@@ -47,10 +47,10 @@ def product(a: Array, b: Array) -> Array:
 
 
 def send_all(call: Call, by_products: bool, reverse: bool = False) -> tuple[Array, Array, Array]:
-    """Returns three arrays of the walk.
+    """Runs the forward recursion, and returns three arrays.
 
-    They are the message that reaches each step [T, B, N], the amount that it takes out [B, T], and
-    the scores at the last valid step [B, N].
+    They are the message that reaches each step [T, B, N], the shift that the step subtracts [B, T],
+    and the scores at the last valid step [B, N].
     """
     factors, tops, least = call.factors, finite_max(call.transitions, axis=0), call.least_sum
 
@@ -69,13 +69,13 @@ def send_all(call: Call, by_products: bool, reverse: bool = False) -> tuple[Arra
         return carry, (message, shift)
 
     first = jnp.broadcast_to(call.start, call.emissions[:, 0].shape)
-    body: Callable[..., Any] = jax.checkpoint(step, prevent_cse=False)  # Else it keeps T * N * N.
+    body: Callable[..., Any] = jax.checkpoint(step, prevent_cse=False)  # Avoids saving T * N * N.
     (_, last), (arrived, shifts) = lax.scan(body, (first, first), call.steps, reverse=reverse)
     return arrived, jnp.where(call.valid, shifts[:, :, 0].T, 0), last
 
 
 def is_exact(call: Call, arrived: Array, reverse: bool = False) -> Array:
-    """Tells of each sequence whether `send_all` by products lost no path."""
+    """Tells for each sequence whether `send_all` by matmuls lost no path to underflow."""
     # The last step's message goes nowhere.
     edges = [(1, -1, 0) if reverse else (-1, 1, 0), (0, 0, 0), (0, 0, 0)]
     return has_no_path(call, arrived, lax.pad(arrived == -jnp.inf, False, edges))

@@ -16,14 +16,14 @@ _SCORES = ("emissions", "transitions", "start", "end")
 
 
 def forward(call: Call) -> tuple[Array, ...]:
-    """Returns what the reference does, and if `saving` the messages."""
+    """Returns the reference's outputs, followed by the messages if `saving`."""
     results = _results(call, by_products=True)
     exact = is_exact(call, results[2])
     return redo_unless(exact, results[: 2 + call.saving], lambda: differentiable_forward(call))
 
 
 def differentiable_forward(call: Call) -> tuple[Array, ...]:
-    """Does so in the log domain, where no range of scores can underflow."""
+    """Computes the sum over paths in log space, so that no score can underflow."""
     return _results(call, by_products=False)[: 2 + call.saving]
 
 

@@ -1,1 +1,1 @@
-"""Cross-entropy: `logits` takes them as they are, and `products` makes them a tile at a time."""
+"""Cross-entropy. `logits` takes given logits, and `products` computes them a tile at a time."""

@@ -1,7 +1,7 @@
 """The statistics of a linear layer's logits, a tile of tokens by a chunk of classes at a time.
 
-The tokens that count are moved to the front, and the loops over tiles end with them. The chunks
-are the outer loop, so that each one's gradient is summed in cache and written once.
+Tokens that are not ignored are moved to the front, and the loops over tiles stop after them. The
+chunks are the outer loop, so that each chunk's gradient is accumulated in cache and written once.
 """
 
 import functools
@@ -22,9 +22,9 @@ from jaxops.xla.losses.logits import logit_gradient, statistics
 from jaxops.xla.passes import largest_in_batch
 
 Carry = TypeVar("Carry")
-# On an accelerator each step is a round of launches and a wait. Its logits take 128 MiB.
+# On an accelerator each step costs kernel launches and a host sync. A step's logits take 128 MiB.
 _ACCELERATOR_TILES, _ACCELERATOR_CHUNK = (2048, 512), 16384
-# The logits in a step that takes all classes, as far as that leaves it this many tokens.
+# The number of logits in a step that covers all classes, and the fewest tokens in such a step.
 _WHOLE_ROW_LOGITS, _FEWEST_WHOLE_ROWS = 2**22, 128
 
 
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     """The reference's operands and options, and their target.
 
     Attributes:
-        classes: the number of each row of the weight, of which a device may hold a part.
+        classes: the global class index of each row of the weight, which may be one device's shard.
         size: the number of classes on all devices.
         scale, offset, bits: those of a `QuantizedWeight`, whose values are `weight`.
     """
@@ -55,18 +55,18 @@ class Call(NamedTuple):
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Returns why there are no tiles to cut, or None."""
+    """Returns why the call cannot be tiled, or None."""
     return "an axis is empty" if 0 in call.x.shape else None
 
 
 def slower_reason(call: Call) -> str | None:
-    """Returns why the formula is the better choice, or None."""
+    """Returns why the reference is the better choice, or None."""
     few = call.size <= call.x.shape[-1]
     return "the logits are no larger than a packed copy of x" if few else None
 
 
 class _Tokens(Tokens):
-    """The tokens that count, padded to whole tiles."""
+    """The tokens that are not ignored, padded to whole tiles."""
 
     def __init__(self, call: Call) -> None:
         tiles = tuning.LOSS_TILES if call.on_cpu else _ACCELERATOR_TILES
@@ -81,7 +81,7 @@ class _Tokens(Tokens):
         for n in self.tiles:
             steps = (stop - first) // n
             body = lambda i, carry, first=first, n=n: step(first + i * n, n, carry)  # noqa: E731
-            if n == len(self.order):  # XLA would move the one tile's products out of a loop.
+            if n == len(self.order):  # XLA would hoist a single tile's matmuls out of a loop.
                 carry = lax.cond(steps > 0, functools.partial(body, 0), lambda x: x, carry)
             else:
                 carry = lax.fori_loop(0, steps, body, carry)
@@ -122,7 +122,7 @@ def _paste(tree: Any, parts: Any, first: Any) -> Any:
 
 
 def _operand(call: Call, x: Array) -> Array:
-    """Casts to the type in which products take their operands."""
+    """Casts to the dtype of the matmuls' operands."""
     shared = call.x.dtype
     native = not call.on_cpu or (shared == jnp.bfloat16 and tuning.has_bfloat16())
     if native and shared == call.weight.dtype and shared.itemsize > 1:
@@ -174,7 +174,7 @@ def _merged(a: Statistics, b: Statistics, *sizes: Any) -> Statistics:
 
 
 def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -> dict[str, Array]:
-    """Returns the gradient of each wanted operand. It takes each tile's logits again."""
+    """Returns the gradient of each wanted operand, recomputing each tile's logits."""
     wanted = {name: getattr(call, name) for name in call.wanted}
     if call.partitioned:
         found, pull = jax.vjp(
@@ -222,8 +222,8 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) ->
 def differentiable_forward(call: Call) -> Statistics:
     """Returns the statistics in a form that JAX can differentiate, and the compiler can shard.
 
-    A step takes all classes, and every nth token of each sequence. No axis is then cut where a
-    device's share ends, so long as the shares are no shorter than the number of steps.
+    A step covers all classes, and every nth token of each sequence. No slice then crosses a shard
+    boundary, as long as each shard is at least as long as the number of steps.
     """
     weight, stored = call.weight, (call.scale, call.offset, call.bits or 8, call.x.shape[-1])
     weight = dequantize(weight, *stored, call.dtype)  # Its gradient is summed over the steps.
