@@ -140,7 +140,9 @@ def _from_jax(y: Any, like: Any) -> Any:
     # Both copy: the caller gets an array to write to, and JAX's buffers are immutable.
     if _library(like) == "torch":
         return _namespace(like).from_dlpack(y).to(like.device, copy=True)
-    return _namespace(like).asarray(np.array(y), device=like.device)
+    # The standard has no bfloat16, in which `quantize_weight` gives its scales.
+    lacks = y.dtype == jnp.bfloat16 and not hasattr(_namespace(like), "bfloat16")
+    return _namespace(like).asarray(np.array(y, np.float32 if lacks else None), device=like.device)
 
 
 def _library(x: Any) -> str:

@@ -16,7 +16,7 @@ def every_code(dtype):
 
 @own_and_bare
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", map(jnp.dtype, FLOATS), ids=str)
+@pytest.mark.parametrize("dtype", [*map(jnp.dtype, FLOATS)], ids=str)
 def test_floats(dtype, plan):
     codes = every_code(dtype)
     numbers = codes.astype(np.float32)

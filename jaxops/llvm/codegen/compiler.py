@@ -20,7 +20,10 @@ llvm.initialize_all_asmprinters()
 def _optimized(text: str, cpu: Cpu) -> tuple[Any, Any]:
     """Returns the module, and the machine that it is for."""
     target = llvm.Target.from_triple(cpu.triple)
-    machine = target.create_target_machine(cpu.name, cpu.features, opt=2, jit=True)
+    # Checked code is for tests, which would spend far longer on optimizing it than on running it.
+    machine = target.create_target_machine(
+        cpu.name, cpu.features, 0 if cpu.checked else 2, jit=True
+    )
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -28,7 +31,12 @@ def _optimized(text: str, cpu: Cpu) -> tuple[Any, Any]:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    if cpu.checked:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+    else:
+        passes = builder.getModulePassManager()
+    passes.run(module, builder)
     return module, machine
 
 

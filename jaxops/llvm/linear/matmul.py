@@ -71,6 +71,8 @@ def _slower_reason(call: Call) -> str | None:
     if math.prod(weight.shape[-2:]) < _FEWEST_WEIGHTS:
         return "the formula is as fast on so small a weight"
     if call.bits is None and rows >= _MANY_ROWS:
+        if rows >= weight.shape[call.inputs_first - 2]:
+            return "x is as large as the weight, and XLA may fuse the code that computes it"
         narrow = call.operand_dtype == weight.dtype == jnp.bfloat16
         if weight.dtype == jnp.float32 or (narrow and call.cpu.has("avx512bf16")):
             return f"XLA's matmul is as fast from {_MANY_ROWS} rows of {weight.dtype}"

@@ -186,7 +186,8 @@ def test_a_step_neither_copies_nor_widens_its_pools(dtype, packed):
 
     def step(pools, query, table, lengths, slots):
         new = query.reshape(-1, 32, 64)[:, :8].astype(dtype)
-        pools = [jaxops.write_pages(x, new, slots) for x in pools]
+        with jaxops.use_implementation(None):  # Only a kernel writes float8 in place.
+            pools = [jaxops.write_pages(x, new, slots) for x in pools]
         options = {
             "query_starts": table[0, :17] if packed else None,
             "key_scale": 2,

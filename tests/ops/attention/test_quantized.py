@@ -40,10 +40,11 @@ def test_zeros_infinities_and_extreme_magnitudes(dtype):
     x = np.float32([[0, 0, 0], [np.inf, -np.inf, 2], [np.nan, 1, 0], [3e38, 0, 0], [2e-38, 0, 0]])
     values, scale = jaxops.quantize(x, dtype)
     values, largest = np.asarray(values).astype(float), grid(dtype)[-1]
-    assert_close(scale[:3], np.array([1, 2 / largest, 1 / largest]))
-    lost = 0 if dtype == "int8" else np.nan
-    expected = np.array([[0, 0, 0], [1, -1, 1], [lost, 1, 0], [1, 0, 0]]) * largest
-    np.testing.assert_array_equal(values[:4], expected)
+    assert_close(scale[:2], np.array([1, 2 / largest]))
+    expected = np.array([[0, 0, 0], [1, -1, 1], [1, 0, 0]]) * largest
+    np.testing.assert_array_equal(values[[0, 1, 3]], expected)
+    # int8 has no NaN, so its scale carries it.
+    assert_close(values[2] * scale[2], np.array([np.nan] * 3 if dtype == "int8" else x[2]))
     assert values[4, 0] * float(scale[4]) == pytest.approx(2e-38, rel=0.3, abs=0)
     assert jaxops.quantize(np.ones((2, 0)), dtype).scale.tolist() == [1, 1]
 

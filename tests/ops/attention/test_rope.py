@@ -115,7 +115,10 @@ def test_frequencies_from_a_config(name):
         ({"head_dim": 8, "rope_scaling": {"type": "longrope"}}, "rope_type 'longrope'"),
         ({"head_dim": 8, "rope_scaling": {"type": "linear"}}, "needs 'factor'"),
         ({"hidden_size": 8}, "needs 'num_attention_heads'"),
-        ({"rope_parameters": {"full_attention": {}}}, "for each of .'full_attention'."),
+        (
+            {"rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 9}}},
+            "layer_type",
+        ),
     ],
 )
 def test_a_config_that_cannot_be_read(config, message):
