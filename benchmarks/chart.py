@@ -1,4 +1,4 @@
-"""Draws one suite's speed-ups."""
+"""Draws attention's speed-ups."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +9,15 @@ from matplotlib.figure import Figure
 from benchmarks.harness import OURS
 
 
+def _with_best_stock(row: Mapping[str, float]) -> dict[str, float]:
+    stock = ("jax.nn", "heads first")
+    others = {name: seconds for name, seconds in row.items() if name not in (*stock, "xla")}
+    return {"stock JAX": min(row[name] for name in stock)} | others
+
+
 def draw(times: Mapping[str, Mapping[str, float]], path: Path) -> None:
     """Draws a bar for each case and peer, from 1x, on a logarithmic axis."""
+    times = {case: _with_best_stock(row) for case, row in times.items()}
     peers = list(dict.fromkeys(name for row in times.values() for name in row if name != OURS))
     figure = Figure(figsize=(9, 1.2 + 0.45 * len(times)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(peers)
