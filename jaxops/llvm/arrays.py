@@ -1,4 +1,4 @@
-"""What the kernels on rows of a batch share: their refusals, their views, and their `vmap`."""
+"""What kernels share about their operands: which they refuse, views of them, and `vmap`."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ def unsupported_reason(**arrays: Array | None) -> str | None:
 
 
 def unsupported_shape(*arrays: Array) -> str | None:
-    """Does so for their shapes alone."""
+    """Returns why no kernel can take one of their shapes, or None."""
     sizes = [size for x in arrays for size in x.shape]
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return "a symbolic shape is for an exported program, which cannot hold its kernels"

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxops.core.backends import Passes
 from jaxops.core.cpu import Cpu
+from jaxops.llvm.arrays import unsupported_reason
 from jaxops.llvm.codegen import formats
 from jaxops.llvm.codegen.buffers import Buffer
 from jaxops.llvm.codegen.control import Span, Var, loop, vectors
@@ -99,14 +100,6 @@ def _best_size(x: Buffer, count: int, bits: int, largest: Value, other: Value) -
     return best
 
 
-def _unsupported_reason(call: Call) -> str | None:
-    if not formats.is_supported(call.weight.dtype):
-        return f"weight is {call.weight.dtype}"
-    if any(map(jax.export.is_symbolic_dim, call.weight.shape)):
-        return "a symbolic shape is for an exported program, which cannot hold its kernels"
-    return "an axis is empty" if 0 in call.weight.shape else None
-
-
 def _forward(call: Call) -> list[Array]:
     *leading, inputs = call.weight.shape
     rows = math.prod(leading)
@@ -120,4 +113,6 @@ def _forward(call: Call) -> list[Array]:
     return [y.reshape(*leading, -1) for y in found.values()]
 
 
-PASSES = Passes(Call, _forward, unsupported_reason=_unsupported_reason)
+PASSES = Passes(
+    Call, _forward, unsupported_reason=lambda call: unsupported_reason(weight=call.weight)
+)

@@ -97,8 +97,9 @@ def _custom_function(eqn: Any) -> Callable[..., Sequence[Any]]:
     def jvp(xs: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         ys = rule(*xs, *(tangents[i] for i in rule.moving))
         found = iter(ys[count:])
-        zero = lambda y: np.zeros(y.shape, jax.dtypes.float0)  # noqa: E731
-        return ys[:count], [next(found) if _is_smooth(y) else zero(y) for y in ys[:count]]
+        none = jax.dtypes.float0
+        tangents = [next(found) if _is_smooth(y) else np.zeros(y.shape, none) for y in ys[:count]]
+        return ys[:count], tangents
 
     def forward(*xs: Any) -> tuple[list[Any], Any]:
         zeros = [np.zeros(y.aval.shape, y.aval.dtype) for y in eqn.outvars if _is_smooth(y.aval)]
@@ -116,7 +117,7 @@ def _custom_function(eqn: Any) -> Callable[..., Sequence[Any]]:
         (function := jax.custom_jvp(call)).defjvp(jvp)
     else:
         (function := jax.custom_vjp(call)).defvjp(forward, backward)
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def frozen(jaxpr: Any, callers: Mapping[Hashable, _Rule] | None = None) -> tuple[Program, Hashable]:

@@ -1,6 +1,5 @@
 """Linear-chain conditional random fields: decoding, likelihood and marginals."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,10 +21,10 @@ from jaxops.core.arguments import (
 from jaxops.core.backends import Implementation
 from jaxops.core.casts import nan_unless
 from jaxops.core.foreign import accepts_foreign
-from jaxops.core.op import Layout, Op, Saving
 from jaxops.core.sharding import vary_like
 from jaxops.core.tracing import compiled, with_current_settings
 from jaxops.numerics.logsumexp import finite_max
+from jaxops.ops.crf_paths import BEST_PATH, BEST_PATHS, MARGINALS, SUMMED_PATHS
 from jaxops.ops.parameters import as_optional_parameter, as_parameter, positive_size
 from jaxops.ops.sequence_batch import (
     allowing_gathers,
@@ -34,40 +33,6 @@ from jaxops.ops.sequence_batch import (
     over_batch,
     within_lengths,
 )
-from jaxops.reference import crf as reference
-from jaxops.xla.crf import marginals, summed_paths
-
-
-def _layout(marginals: bool = False, count: int | None = None, saving: bool = False) -> Layout:
-    scores, steps = ("batch", None, None), ("batch", None)
-    shared = {"transitions": (None, None), "start": (None,), "end": (None,)}
-    outputs = [scores] if marginals else [steps, ("batch",)] if count is None else [scores, steps]
-    return {"emissions": scores, "valid": steps, **shared}, outputs + [
-        (None, "batch", None)
-    ] * saving
-
-
-def _kernels() -> Any:
-    return importlib.import_module("jaxops.llvm.crf")
-
-
-_BEST_PATH = Op(reference.best_path, _layout, {"llvm": lambda: _kernels().BEST_PATH})
-_SUMMED_PATHS = Op(
-    reference.summed_paths,
-    _layout,
-    {"llvm": lambda: _kernels().SUMMED_PATHS, "xla": summed_paths.PASSES},
-    saving=Saving({"saving": True}, lambda outputs: outputs[:2]),
-)
-_MARGINALS = Op(
-    reference.summed_paths, _layout, {"llvm": lambda: _kernels().MARGINALS, "xla": marginals.PASSES}
-)
-# The forward half of Viterbi's algorithm, for Paddle's `crfdecoding`.
-TRELLIS = Op(
-    reference.trellis,
-    lambda: (_layout()[0], [("batch", None, None)] * 2),
-    {"llvm": lambda: _kernels().TRELLIS},
-)
-_BEST_PATHS = Op(reference.best_paths, _layout)
 
 
 class CRFDecodeResult(NamedTuple):
@@ -328,10 +293,10 @@ def _decode(
 ) -> tuple[Array, Array]:
     operands, some = lax.stop_gradient(scores)._asdict() | {"valid": valid}, valid.any(1)
     if count is None:
-        tags, score = dispatch.run(_BEST_PATH, "crf_decode", operands, implementation)
+        tags, score = dispatch.run(BEST_PATH, "crf_decode", operands, implementation)
         score = _along_path(jnp.where(some, score, 0), scores, valid, tags)
         return jnp.where(valid, tags, -1), score
-    tags, score = dispatch.run(_BEST_PATHS, "crf_decode", operands, implementation, count=count)
+    tags, score = dispatch.run(BEST_PATHS, "crf_decode", operands, implementation, count=count)
     # An empty sequence has one path.
     score = jnp.where(some[:, None], score, jnp.where(jnp.arange(count) == 0, 0, -jnp.inf))
     used = valid[:, None] & (score != -jnp.inf)[:, :, None]
@@ -356,7 +321,7 @@ def _log_partition(
 ) -> tuple[Array]:
     operands = _centred(scores)._asdict() | {"valid": valid}
     shifts, rest = dispatch.run(
-        _SUMMED_PATHS, "crf_log_partition", operands, implementation, marginals=False
+        SUMMED_PATHS, "crf_log_partition", operands, implementation, marginals=False
     )
     taken_out = (shifts + finite_max(scores.emissions, axis=2)[:, :, 0]).sum(1)
     return (jnp.where(valid.any(1), taken_out + rest, 0),)
@@ -370,7 +335,7 @@ def _log_likelihood(
     unknown = (valid & ((tags < 0) | (tags == n))).any(1)
     operands = scores._asdict() | {"valid": valid}
     shifts, rest = dispatch.run(
-        _SUMMED_PATHS, "crf_log_likelihood", operands, implementation, marginals=False
+        SUMMED_PATHS, "crf_log_likelihood", operands, implementation, marginals=False
     )
     rest = jnp.where(valid.any(1), rest, 0)
     # Subtract at each step, since both totals grow with the length and their difference need not.
@@ -384,7 +349,7 @@ def _marginals(
     scores: _Scores, valid: Array, _: None, implementation: Implementation | None
 ) -> Sequence[Array]:
     operands = _centred(scores)._asdict() | {"valid": valid}
-    return dispatch.run(_MARGINALS, "crf_marginals", operands, implementation, marginals=True)
+    return dispatch.run(MARGINALS, "crf_marginals", operands, implementation, marginals=True)
 
 
 def _centred(scores: _Scores) -> _Scores:

@@ -26,7 +26,8 @@ from jaxops.core.arguments import (
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.tracing import compiled
 from jaxops.numerics.cells import Activation, gru_reset, gru_update, lstm_cell
-from jaxops.ops.crf import TRELLIS, as_emissions
+from jaxops.ops.crf import as_emissions
+from jaxops.ops.crf_paths import TRELLIS
 from jaxops.ops.normalization import layer_norm
 from jaxops.ops.parameters import as_optional_parameter, as_parameter
 from jaxops.ops.recurrent.activations import activation_name

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops.core import cpu as host
 from jaxops.core.cpu import Cpu
+from jaxops.llvm import arrays
 from jaxops.llvm.attention.block import most_rows
-from jaxops.llvm.codegen import formats
 from jaxops.llvm.codegen.tile import tile_shape
 
 # A thread's scratch grows with the head size.
@@ -24,22 +23,16 @@ _FEWEST_ROWS, _FEWEST_KEYS = 64, 128
 
 def unsupported_reason(operands: dict[str, Any], rows: int, keys: int) -> str | None:
     """Takes the operands by name, the most rows of a key head, and the most keys."""
-    arrays = {name: x for name, x in operands.items() if x is not None}
-    for name, x in arrays.items():
-        if not formats.is_supported(x.dtype):
-            return f"{name} is {x.dtype}"
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            return "a symbolic shape is for an exported program, which cannot hold its kernels"
-        if 0 in x.shape:
-            return "an axis is empty"
-    if max(arrays["key"].shape[-1], arrays["value"].shape[-1]) > _LARGEST_HEAD:
+    if reason := arrays.unsupported_reason(**operands):
+        return reason
+    if max(operands["key"].shape[-1], operands["value"].shape[-1]) > _LARGEST_HEAD:
         return f"the head size is over {_LARGEST_HEAD}"
     return "positions do not fit int32" if max(rows, keys) > _LONGEST else None
 
 
-def is_bfloat16(*arrays: Array | None) -> bool:
+def is_bfloat16(*operands: Array | None) -> bool:
     """Takes the query, the key, the value, and their scales, which are float32 if present."""
-    return all(x is None or x.dtype == jnp.bfloat16 for x in arrays)
+    return all(x is None or x.dtype == jnp.bfloat16 for x in operands)
 
 
 def few_queries(cpu: Cpu, group: int) -> int:

@@ -4,18 +4,17 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxops.core import cpu as host
 from jaxops.core.backends import Passes
 from jaxops.core.cpu import Cpu
-from jaxops.llvm.codegen import formats
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tile import tile_shape
 from jaxops.llvm.experts import outer, product
 from jaxops.llvm.linear import along_inputs, along_outputs, matmul
+from jaxops.llvm.linear.matmul import unsupported_reason
 from jaxops.numerics.routing import matrix, route, stacked
 
 # The most numbers in a thread's copy of a block of rows, or of its results.
@@ -55,19 +54,7 @@ class Outer(NamedTuple):
 
 
 def _unsupported_reason(call: Product | Outer) -> str | None:
-    if call.dtype != jnp.float32:
-        return f"the sums are {jnp.dtype(call.dtype)}"
-    for name in ("weight", "scale", "offset", "experts"):
-        if (x := getattr(call, name, None)) is None:
-            continue
-        exact = jnp.issubdtype(x.dtype, jnp.floating) or x.dtype in (jnp.int8, jnp.uint8)
-        if name != "experts" and not (exact and formats.is_supported(x.dtype)):
-            return f"{name} is {x.dtype}"
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            return "a symbolic shape is for an exported program, which cannot hold its kernels"
-        if not 0 < min(x.shape) <= max(x.shape) < 2**30:
-            return "an axis is empty, or too long"
-    return None
+    return unsupported_reason(call, call.experts)
 
 
 def _product(call: Product) -> tuple[Array]:

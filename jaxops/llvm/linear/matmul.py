@@ -11,7 +11,7 @@ from jax import Array
 from jaxops.core import cpu as host
 from jaxops.core.backends import Passes
 from jaxops.core.cpu import Cpu
-from jaxops.llvm.codegen import formats
+from jaxops.llvm import arrays
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tile import tile_shape
 from jaxops.llvm.linear import along_inputs, along_outputs
@@ -49,21 +49,21 @@ class Call(NamedTuple):
     bits: int | None = None
 
 
-def _unsupported_reason(call: Call) -> str | None:
-    arrays = {"x": call.x, "weight": call.weight, "scale": call.scale, "offset": call.offset}
+def unsupported_reason(call: Any, rows: Array) -> str | None:
+    """Takes any call with a `dtype`, a `weight`, and perhaps its `scale` and `offset`."""
     if call.dtype != jnp.float32:
-        return f"the sums are {jnp.dtype(call.dtype)}"
-    for name, x in arrays.items():
-        if x is None:
-            continue
-        exact = jnp.issubdtype(x.dtype, jnp.floating) or x.dtype in (jnp.int8, jnp.uint8)
-        if name != "x" and not (exact and formats.is_supported(x.dtype)):
-            return f"{name} is {x.dtype}"
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            return "a symbolic shape is for an exported program, which cannot hold its kernels"
-        if not 0 < min(x.shape) <= max(x.shape) < 2**30:
-            return "an axis is empty, or too long"
-    return None
+        return f"the accumulator is {jnp.dtype(call.dtype)}"
+    dtype = call.weight.dtype
+    if not (jnp.issubdtype(dtype, jnp.floating) or dtype in (jnp.int8, jnp.uint8)):
+        return f"weight is {dtype}"
+    stored = {name: getattr(call, name, None) for name in ("weight", "scale", "offset")}
+    return arrays.unsupported_reason(**stored) or arrays.unsupported_shape(rows)
+
+
+def _unsupported_reason(call: Call) -> str | None:
+    if not (reason := unsupported_reason(call, call.x)) and math.prod(call.x.shape[:-1]) >= 2**30:
+        return "x has too many rows"
+    return reason
 
 
 def _slower_reason(call: Call) -> str | None:
@@ -81,8 +81,7 @@ def _slower_reason(call: Call) -> str | None:
 
 def _matrices(x: Array, *stored: Array | None) -> Any:
     """Returns the shape of x in which the rows that share a weight are one axis."""
-    arrays = [a for a in stored if a is not None]
-    own = [axis for a in arrays for axis, n in enumerate(a.shape[:-2]) if n != 1]
+    own = [axis for a in jax.tree.leaves(stored) for axis, n in enumerate(a.shape[:-2]) if n != 1]
     batch = max(own, default=-1) + 1
     shape = *x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1]
     return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -13,7 +13,7 @@ from jaxops.core import cpu as host
 from jaxops.core.cpu import Cpu
 from jaxops.core.origin import Origin
 from jaxops.core.partitioning import on_auto_mesh
-from jaxops.llvm.codegen import formats
+from jaxops.llvm import arrays
 
 Shape: TypeAlias = tuple[int, ...]
 # The most slices in a block, each of which has its statistics in scratch.
@@ -155,15 +155,9 @@ def _rounded_up(n: int, step: int) -> int:
 
 def unsupported_reason(axes: Shape, **operands: Any) -> str | None:
     """Takes the reduced axes, and the operands by name with `x` first. One may be None."""
-    arrays = {name: x for name, x in operands.items() if x is not None}
-    for name, x in arrays.items():
-        if not formats.is_supported(x.dtype):
-            return f"{name} is {x.dtype}"
-    shape = next(iter(arrays.values())).shape
-    if not all(isinstance(n, int) for n in shape):
-        return "a symbolic shape is for an exported program, which cannot hold its kernels"
-    if 0 in shape:
-        return "an axis is empty"
+    if reason := arrays.unsupported_reason(**operands):
+        return reason
+    shape = next(iter(operands.values())).shape
     length = math.prod(shape[a] for a in axes)
     return (
         "positions do not fit int32" if max(length, math.prod(shape) // length) > _LONGEST else None

@@ -62,7 +62,7 @@ def key_range(limits: Limits, sizes: Sizes) -> tuple[Array, Array]:
     labels = (*(f"batch{i}" for i in range(len(sizes.batch))), None)
     signature = Signature(tuple(visible_labels(labels, x.shape) for x in arrays), (labels,) * 2)
     start, end = with_inferred_shardings(
-        lambda *xs: _intersection(tree.unflatten(xs), sizes), signature, arrays
+        lambda *xs: _intersection(jax.tree.unflatten(tree, xs), sizes), signature, arrays
     )
     return start, end
 
