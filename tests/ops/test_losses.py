@@ -86,6 +86,7 @@ def test_float64(x64, rng):
     check_linear(rng, (70,), 1100, "float64", **OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [{"platform": "other"}, {"partitioned": True}])
 def test_the_other_targets(target, monkeypatch, rng):
     retarget(monkeypatch, **target)
@@ -159,6 +160,7 @@ def test_where_excuses_any_label_and_cotangent():
     assert_close(jax.jit(lambda w: jaxops.cross_entropy(logits, labels, where=w))(where), losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations(name, rng):
     x, labels = draw(rng, (150, 8), 40)

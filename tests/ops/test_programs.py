@@ -5,6 +5,7 @@ import pytest
 from tests.programs import HELPERS, OPS, check_program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_between_a_producer_and_a_loss(name):
     check_program(name, "bfloat16")

@@ -92,6 +92,7 @@ def gathered(q, k, v, *, dilation, w, symmetric):
     return score, ((score + 1)[..., None] * v).sum(-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "w", "symmetric"),
     [("vmap_grad", 9, True), ("jvp", 17, False), ("vmap", 2, True), ("hessian", 2, False)],

@@ -72,6 +72,7 @@ def test_a_rule_that_fails_is_no_bar_to_a_forward_pass():
     assert mod((), np.float32(2)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [jax.nn.softplus, jax.nn.relu])
 def test_a_new_closure_is_neither_compiled_again_nor_kept(activation, caplog):
     def closure(table):

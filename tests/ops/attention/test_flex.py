@@ -53,6 +53,7 @@ def test_long_rows_with_a_learnt_table_of_bfloat16(rng):
     check(CASES["relative"], (*arrays, table.astype(jnp.bfloat16)))
 
 
+@pytest.mark.slow
 @each
 @pytest.mark.parametrize("name", PADDED)
 def test_what_the_functions_hide_is_padding(name, implementation, rng):
@@ -153,6 +154,7 @@ def test_a_block_mask_has_the_blocks_of_its_matrix(function, size):
         assert blocks[b, h, i, j] == int(block.any()) + int(block.all())
 
 
+@pytest.mark.slow
 @tiled
 @pytest.mark.parametrize(
     ("batch", "size", "options"),

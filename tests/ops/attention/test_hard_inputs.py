@@ -146,6 +146,7 @@ def test_agrees_with_jax_nn_where_both_are_defined():
     assert_close(*(m.dot_product_attention(q, k, v, **options) for m in (jaxops, jax.nn)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [100, 2048])
 @pytest.mark.parametrize(
     "options", [{}, {"bias": np.float32([-1e9])}, {"sinks": np.float32([-1e9])}], ids=str
@@ -190,6 +191,7 @@ def test_a_huge_offset_and_a_huge_window_cancel(attention, offset, window, expec
         assert jax.jit(call)(offset).item() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [70, 1100])
 def test_a_scale_for_each_example_and_its_gradient(attention, keys):
     case = make_case(

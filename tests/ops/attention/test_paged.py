@@ -178,6 +178,7 @@ def test_nan_where_no_query_looks_reaches_no_gradient(rng):
     assert_close(gradient(arrays, scales), gradient(*jax.tree.map(np.nan_to_num, (arrays, scales))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "float8_e4m3fn"])
 @pytest.mark.parametrize("packed", [False, True])
 @tiled

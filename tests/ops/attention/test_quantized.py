@@ -87,6 +87,7 @@ def test_attention_on_a_quantized_cache(dtype, queries, heads_first, implementat
     assert_close(out.swapaxes(1, 2) if heads_first else out, expected)
 
 
+@pytest.mark.slow
 @on_each(_ATTENTION, reference=False)
 @pytest.mark.parametrize(
     ("name", "keys"),

@@ -116,7 +116,13 @@ def test_frequencies_from_a_config(name):
         ({"head_dim": 8, "rope_scaling": {"type": "linear"}}, "needs 'factor'"),
         ({"hidden_size": 8}, "needs 'num_attention_heads'"),
         (
-            {"rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 9}}},
+            {
+                "head_dim": 8,
+                "rope_parameters": {
+                    "full_attention": {"rope_theta": 5},
+                    "sliding_attention": {"rope_theta": 9},
+                },
+            },
             "layer_type",
         ),
     ],

@@ -25,6 +25,7 @@ SMALL = named_cases(9, 14, 6, np.float32)
 tiled = on_each(_ATTENTION, reference=False)
 
 
+@pytest.mark.slow
 @tiled
 @pytest.mark.parametrize("name", LARGE)
 def test_long_rows(name, implementation):

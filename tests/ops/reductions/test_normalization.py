@@ -136,6 +136,7 @@ def test_bad_arguments_are_named():
         jaxops.layer_norm(x, None, 1j)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axis", "parameter", "mask"),
     [((2,), (4, 37), (3, 1, 37)), ((0, 2), (3, 4, 1), (4, 37)), ((1, 2), (3, 1, 1), (3, 4, 1))],

@@ -133,6 +133,7 @@ def test_a_nan_that_takes_part_is_kept(rng, which):
         assert np.isnan(result).any()
 
 
+@pytest.mark.slow
 @each
 def test_long_sequences_and_large_scores_lose_no_digits(rng):
     emissions, *shared = problem(rng, steps=4000)

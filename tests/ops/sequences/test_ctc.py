@@ -87,6 +87,7 @@ def by_recursion(log_probs, labels, combine):
     return combine(*alpha[-2:])
 
 
+@pytest.mark.slow
 @each
 def test_long_and_widely_spread_logits(implementation, rng):
     logits, labels = 30 * rng.normal(size=(900, 5)).astype("f"), rng.integers(1, 5, 200)
