@@ -46,6 +46,7 @@ def nan_unless(defined: Array, x: Array) -> Array:
     The NaN comes from sqrt(-1). `jax.debug_nans` would stop at a literal NaN that is never
     selected, and jax 0.10 compiles 0 / 0 to 0.
     """
+    defined = defined | jnp.zeros_like(x, bool)  # So that it is sharded as `x` is.
     return jnp.where(defined, x, jnp.sqrt(defined.astype(x.dtype) - 1))
 
 

@@ -95,7 +95,10 @@ class _Forms:
         kernel = self.call.kernel(target)
         essential = kernel is not None and not kernel.replaceable
         if self.has_rule and self._wants_rule(target) and partitioning.allows(context, essential):
-            return self.traced(Target(platform), True)
+            # A cached program skips its rules, which would compile the CPU's kernels. So, like an
+            # exported one, it holds none.
+            alone = target.on_cpu and partitioning.is_cached() and not essential
+            return self.traced(Target(platform, exported=alone), True)
         return self.traced(target._replace(partitioned=True), False)
 
     def _wants_rule(self, target: Target) -> bool:

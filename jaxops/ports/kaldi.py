@@ -1,5 +1,6 @@
 """Kaldi's `a += b`, on arrays and on strided views of flat buffers."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from jaxops.core.arguments import accumulation_dtype, as_array
 from jaxops.core.explain import record
 from jaxops.core.foreign import accepts_foreign
 from jaxops.core.preference import preferred_implementation
+from jaxops.core.sharding import Signature, with_inferred_shardings
 from jaxops.core.tracing import compiled
 from jaxops.ports import _views
 from jaxops.ports._views import Axis, Joint, Pattern
@@ -188,6 +190,16 @@ def _choose(named: str | None, axes: tuple[Axis, ...]) -> str:
 
 @compiled
 def _update(buffer: Array, source_buffer: Array | None, *, joint: Joint, general: bool) -> Array:
+    """A view may cross any shard, so the compiler chooses the shardings inside."""
+    arrays = [buffer] if source_buffer is None else [buffer, source_buffer]
+    signature = Signature((("buffer",), (None,))[: len(arrays)], (("buffer",),))
+    function = functools.partial(_add_view, joint, general)
+    return with_inferred_shardings(lambda *xs: [function(*xs)], signature, arrays)[0]
+
+
+def _add_view(
+    joint: Joint, general: bool, buffer: Array, source_buffer: Array | None = None
+) -> Array:
     """Adds the source to the target. In the special forms each has at most one axis."""
     written = [axis for axis in joint.axes if axis.target]
     read = [axis for axis in joint.axes if axis.source]

@@ -22,6 +22,7 @@ from jaxops.core.arguments import (
 )
 from jaxops.core.backends import Implementation
 from jaxops.core.foreign import accepts_foreign
+from jaxops.core.sharding import Signature, with_inferred_shardings
 from jaxops.core.tracing import compiled
 from jaxops.enums import OpReqType
 from jaxops.ops.attention.sliding_window import window_mask, window_product
@@ -166,8 +167,14 @@ def _read_interleaved(x: Any, name: str, heads: int, parts: int) -> Array:
 
 def _part(x: Array, heads: int, parts: int, index: int) -> Array:
     """Picks one of the interleaved vectors, as [B, H, steps, D]."""
-    size = x.shape[2] // (heads * parts)
-    return x.reshape(*x.shape[:2], heads, parts, size)[:, :, :, index].transpose(1, 2, 0, 3)
+    shape = *x.shape[:2], heads, parts, x.shape[2] // (heads * parts)
+
+    def pick(x: Array) -> tuple[Array]:
+        return (x.reshape(shape)[:, :, :, index].transpose(1, 2, 0, 3),)
+
+    # Only the batch stays split, since every step meets every other.
+    signature = Signature(((None, "batch", None),), (("batch", None, None, None),))
+    return with_inferred_shardings(pick, signature, [x])[0]
 
 
 @compiled

@@ -50,11 +50,13 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Array]) 
     (y,), (dy,) = outputs, cotangents
     # Plain arithmetic with no barrier, so that XLA can write the result over `x`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
-    terms = jnp.exp(logits - floored(lax.max, logits, axes, jnp.finfo(logits.dtype).min, False))
+    shifted = logits - floored(lax.max, logits, axes, jnp.finfo(logits.dtype).min, False)
+    terms = jnp.exp(shifted)
     total = terms.sum(axes, keepdims=True)  # At least 1, or 0 for a fully masked slice.
     divisor, dy = jnp.maximum(total, 0.5), dy.astype(logits.dtype)
     if kind == "logsumexp":
-        dx = terms * (jnp.expand_dims(masked(dy, y != -jnp.inf), axes) / divisor)
+        # A second exponential, since XLA would store `terms` to use them twice.
+        dx = jnp.exp(shifted - jnp.log(divisor)) * jnp.expand_dims(masked(dy, y != -jnp.inf), axes)
     elif kind == "log_softmax":
         dy = masked(dy, where)
         dx = dy * jnp.minimum(2 * total, 1) - terms * (dy.sum(axes, keepdims=True) / divisor)

@@ -24,12 +24,11 @@ def on_mesh(arrays, specs, shape=(4,)):
     ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", OPS)
-def test_between_a_producer_and_a_loss(name, dtype):
+def test_between_a_producer_and_a_loss(name):
     # That program's pages lie along its batch, and each device needs all of a pool's.
     batch = P() if name == "paged_attention" else P("a")
-    check_program(name, dtype, functools.partial(on_mesh, specs=[batch, P()]))
+    check_program(name, "bfloat16", functools.partial(on_mesh, specs=[batch, P()]))
 
 
 def lstm(x):

@@ -12,7 +12,7 @@ import pytest
 import jaxops
 import pallas_kernels
 from jaxops import __main__ as command_line
-from jaxops import probes
+from jaxops import cpu_probes, probes
 from jaxops.core import device, selection, verdict
 from pallas_kernels import softmax as kernels
 from tests.pallas import compiling
@@ -42,6 +42,7 @@ def runs(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "attached_gpu", lambda: jax.devices()[0])
     monkeypatch.setattr(probes, "first_failure", interpreted)
     monkeypatch.setattr(probes, "families", lambda: {"softmax": lambda: [PROBE]})
+    monkeypatch.setattr(cpu_probes, "families", dict)
     new_process()
     with jaxops.interpret_kernels():
         yield ran
@@ -60,7 +61,7 @@ def choice(x=LARGE, **options):
 def reason():
     with pytest.warns(UserWarning, match="python -m jaxops check"):
         found = choice()
-    assert found.implementation == "xla"
+    assert found.implementation == "llvm"  # The next in the table, on the CPU that is here.
     return found.passed_over["pallas"]
 
 
