@@ -8,7 +8,7 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --constraint constraints.txt
 PYTEST = $(RUN) -m pytest -n auto --dist loadfile
 
-.PHONY: demo generate serve finetune align test test-kernels test-gpu test-models lint docs bench
+.PHONY: demo generate serve finetune align test test-slow test-kernels test-gpu test-models lint docs bench
 
 demo: $(VENV)/has-base
 	$(RUN) examples/demo.py
@@ -26,12 +26,15 @@ align: $(VENV)/has-examples
 	$(RUN) examples/align.py $(ARGS)
 
 # Optimizing the machine code takes longer than these tests run. XLA's own passes still apply.
-test: export XLA_FLAGS ?= --xla_backend_optimization_level=0
+test test-slow: export XLA_FLAGS ?= --xla_backend_optimization_level=0
 test: $(VENV)/has-test
 	$(PYTEST) -m "not (model or kernels or slow)" $(ARGS)
 
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m "slow and not (model or kernels)" $(ARGS)
+
 test-kernels: $(VENV)/has-test $(VENV)/has-compilers
-	$(PYTEST) -m "kernels or slow" $(ARGS)
+	$(PYTEST) -m kernels $(ARGS)
 
 # In an environment of its own, since the usual one has a plug-in but no CUDA run time.
 CUDA ?= cuda13

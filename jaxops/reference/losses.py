@@ -15,7 +15,10 @@ def of_logits(
 ) -> Statistics:
     """A label of -1 marks a row that is ignored."""
     z = jnp.where(labels[..., None] >= 0, logits.astype(accumulation_dtype(logits.dtype)), 0)
-    z = capped(z, soft_cap)
+    return _statistics(capped(z, soft_cap), labels, smoothed)
+
+
+def _statistics(z: Array, labels: Array, smoothed: bool) -> Statistics:
     peak = lax.stop_gradient(z).max(-1, keepdims=True)
     return Statistics(
         peak[..., 0],
@@ -43,4 +46,4 @@ def of_products(
     logits = jnp.where(labels[..., None] >= 0, x, 0).astype(dtype) @ weight.T
     if bias is not None:
         logits += bias.astype(dtype)
-    return of_logits(logits=logits, labels=labels, smoothed=smoothed, soft_cap=soft_cap)
+    return _statistics(capped(logits, soft_cap), labels, smoothed)

@@ -31,12 +31,12 @@ def forward(call: Call) -> tuple[Array]:
     x, where, kind, axes = call.x, call.where, call.kind, call.axes
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
     limits = jnp.finfo(logits.dtype)
-    # Each element gets the floor, since `x` may be a concatenation.
-    peak = floored(lax.max, jnp.maximum(logits, limits.min), axes, limits.min, call.on_cpu)
     if kind == "logsumexp":
         # With a finite peak, +inf gives an infinite sum, and a slice of -inf a sum of 0.
-        peak = jnp.minimum(peak, limits.max)
+        peak = logits.max(axes, keepdims=True, initial=-jnp.inf).clip(limits.min, limits.max)
         return ((peak + jnp.log(jnp.exp(logits - peak).sum(axes, keepdims=True))).squeeze(axes),)
+    # Each element gets the floor, since `x` may be a concatenation.
+    peak = floored(lax.max, jnp.maximum(logits, limits.min), axes, limits.min, call.on_cpu)
     terms = jnp.exp(logits - peak)
     total = floored(lax.add, terms, axes, limits.tiny, call.on_cpu)
     if kind == "softmax":
@@ -50,13 +50,11 @@ def backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Array]) 
     (y,), (dy,) = outputs, cotangents
     # Plain arithmetic with no barrier, so that XLA can write the result over `x`.
     logits = masked(x.astype(accumulation_dtype(x.dtype)), where, -jnp.inf)
-    shifted = logits - floored(lax.max, logits, axes, jnp.finfo(logits.dtype).min, False)
-    terms = jnp.exp(shifted)
+    terms = jnp.exp(logits - floored(lax.max, logits, axes, jnp.finfo(logits.dtype).min, False))
     total = terms.sum(axes, keepdims=True)  # At least 1, or 0 for a fully masked slice.
     divisor, dy = jnp.maximum(total, 0.5), dy.astype(logits.dtype)
     if kind == "logsumexp":
-        # A second exponential, since XLA would store `terms` to use them twice.
-        dx = jnp.exp(shifted - jnp.log(divisor)) * jnp.expand_dims(masked(dy, y != -jnp.inf), axes)
+        dx = terms * (jnp.expand_dims(masked(dy, y != -jnp.inf), axes) / divisor)
     elif kind == "log_softmax":
         dy = masked(dy, where)
         dx = dy * jnp.minimum(2 * total, 1) - terms * (dy.sum(axes, keepdims=True) / divisor)
