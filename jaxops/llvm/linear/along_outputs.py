@@ -13,7 +13,7 @@ from jaxops.llvm.codegen.values import Value, lanes, minimum
 from jaxops.llvm.linear.work import Form, Work, row_tiles, work_of
 
 # The inputs of a run: for one tile of rows, which is bound by memory, and for more.
-_SHORT_RUN, _LONG_RUN = int(__import__("os").environ.get("SR", 16)), 128
+_SHORT_RUN, _LONG_RUN = 16, 128
 
 
 def strip_width(lanes: int, columns: int, height: int) -> int:
