@@ -59,7 +59,8 @@ def test_the_pattern_finds_a_spill():
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
-def test_linear_s_tiles_stay_in_registers(target, monkeypatch):
+@pytest.mark.parametrize("rows", [16, 64])
+def test_linear_s_tiles_stay_in_registers(target, rows, monkeypatch):
     (processor, _, multiply), loops = TARGETS[target], []
 
     def record(name, text, processor):
@@ -69,17 +70,19 @@ def test_linear_s_tiles_stay_in_registers(target, monkeypatch):
 
     def program(x, weight):
         packed = jaxops.QuantizedWeight(
-            weight[:, :256].astype("int8"), weight[:, :16], None, 4, 512
+            weight[:, :288].astype("int8"), weight[:, :18], None, 4, 576
         )
+        plain = jaxops.QuantizedWeight(weight.astype("int8"), weight[:, :18], None, 8, 576)
         return [
-            jaxops.linear(x, w, inputs_first=i)
-            for w, i in [(weight, False), (weight, True), (packed, False)]
+            jaxops.linear(x, w, inputs_first=i, implementation="llvm")
+            for w, i in [(weight, False), (weight, True), (packed, False), (plain, False)]
         ]
 
     monkeypatch.setattr(compiler, "register", record)
     with cpu.override_cpu(**processor._asdict()):
         jax.jit(program).lower(
-            jax.ShapeDtypeStruct((16, 512), "float32"), jax.ShapeDtypeStruct((512, 512), "bfloat16")
+            jax.ShapeDtypeStruct((rows, 576), "float32"),
+            jax.ShapeDtypeStruct((576, 576), "bfloat16"),
         )
-    assert [bool(own) for own in loops] == [True] * 3
+    assert [bool(own) for own in loops] == [True] * 4
     assert not [x for own in loops for x in own if SPILL.search(x)]

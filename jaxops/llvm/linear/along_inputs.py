@@ -24,6 +24,8 @@ WHOLE_TILES, _PANEL = 24, 48
 _CHUNK = 768
 # In bytes: enough to cover memory's latency.
 _AHEAD = 3072
+# The fewest rows that repay converting a weight through memory.
+FEWEST_TO_CONVERT = 32
 
 # Weights are converted to float32 in registers, or once for many rows; or else x is rounded.
 Method: TypeAlias = Literal["direct", "converted", "rounded"]
@@ -57,6 +59,8 @@ class _Floats:
                 vector = x[span]
                 for w, each in zip(loaded, own, strict=True):
                     each.value = fma(vector, w, each.value)
+            if len(sums) == 4:  # The full tile has no register to spare.
+                ir.fence(sums[-1][-1].value)
 
 
 def kernel(form: Form, method: Method, task: Task) -> None:
@@ -64,7 +68,8 @@ def kernel(form: Form, method: Method, task: Task) -> None:
     task.buffers["x"] = task.buffers["x"].specialized()
     work = work_of(task, form)
     end = minimum(work.first + work.span, work.y.shape[1])
-    stream = _Stream(work, (work.rows + form.height - 1) // form.height)
+    fewest_passes = FEWEST_TO_CONVERT // form.height if method == "converted" else 1
+    stream = _Stream(work, (work.rows + form.height - 1) // form.height, fewest_passes)
     products = Rounded(task, form, work) if method == "rounded" else _Floats(work.x)
     cut = method != "rounded" and form.height == 4
     chunks = -(-form.columns // _CHUNK) if cut else 1
@@ -100,8 +105,9 @@ def _convert(weight: Weight, count: Value, column: Value, columns: int, target: 
 class _Stream:
     """Prefetches the weights in memory's order, spread evenly over the passes of a panel."""
 
-    def __init__(self, work: Work, passes: Value) -> None:
+    def __init__(self, work: Work, passes: Value, fewest_passes: int) -> None:
         self._weight, values = work.weight, work.weight.values
+        self._fewest_passes = fewest_passes
         row = values.traced_shape[-1] * values.dtype.itemsize
         # With several passes, the whole of the next panel must arrive before its first.
         self._ahead = minimum(passes - 1, 1) * (_PANEL * row) + max(_AHEAD, 4 * row)
@@ -118,7 +124,7 @@ class _Stream:
 
     def advance(self, size: int) -> None:
         """Moves on by one pass's share of so many bytes."""
-        lines = math.ceil(size / CACHE_LINE)
+        lines = math.ceil(size / (CACHE_LINE * self._fewest_passes))
         for _ in range(lines):
             prefetch(self._first, self._byte.value >> 8)
             self._byte.value += self._share * (size // lines)

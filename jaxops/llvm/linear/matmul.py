@@ -15,13 +15,13 @@ from jaxops.llvm import arrays
 from jaxops.llvm.codegen.launch import launch
 from jaxops.llvm.codegen.tile import tile_shape
 from jaxops.llvm.linear import along_inputs, along_outputs
-from jaxops.llvm.linear.along_inputs import WHOLE_TILES, Method
+from jaxops.llvm.linear.along_inputs import FEWEST_TO_CONVERT, WHOLE_TILES, Method
 from jaxops.llvm.linear.work import Form
 
 # The numbers of x in a task's block of rows, which stay in the second-level cache.
 _BLOCK = 2**15
-# The fewest rows that repay converting a weight through memory, and the most that share one copy.
-_FEWEST_TO_CONVERT, _MOST_ROWS = 32, 512
+# The most rows that share one converted copy of a weight.
+_MOST_ROWS = 512
 # With fewer tasks for each core, the last ones would leave cores idle. But each task starts by
 # waiting for memory, so a call of under so many nanoseconds has half as many.
 _TASKS_PER_CORE, _SHORT_CALL = 4, 500_000
@@ -176,7 +176,7 @@ def plan_along_inputs(problem: Problem, rounds: bool) -> tuple[Form, Method, dic
     """
     method: Method = "rounded" if rounds else "direct"
     most_rows = _BLOCK // problem.inputs
-    if problem.rows >= _FEWEST_TO_CONVERT and problem.bits in (8, 16):
+    if problem.rows >= FEWEST_TO_CONVERT and problem.bits < 32:
         method, most_rows = "converted", _MOST_ROWS
     height, block, sizes = _row_blocks(problem, 4, most_rows)
     span = max(_ceiling(problem.outputs, _pieces(problem, sizes)), _FEWEST_OUTPUTS)
