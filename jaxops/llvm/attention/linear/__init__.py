@@ -78,7 +78,7 @@ def _forward(call: Call) -> tuple[Array, Array]:
         call.cpu,
         operands,
         results,
-        tasks=batch * heads * strip_shape(call.cpu, columns)[0],
+        tasks=batch * heads * strip_shape(call.cpu, columns, forward.MOST_COLUMNS)[0],
         nanoseconds=_nanoseconds(call, value, 1),
     )
     return found["output"].reshape(shape[:-3] + value.shape[1:]), found["state"]
@@ -89,7 +89,8 @@ def _backward(call: Call, outputs: Sequence[Array], cotangents: Sequence[Any]) -
     d_output = jnp.zeros_like(outputs[0]) if d_output is None else d_output
     operands = jax.tree.map(call.flat, call.operands | {"d_output": d_output, "d_last": d_last})
     (batch, steps, key_heads, size), value = operands["key"].shape, operands["value"]
-    heads, (strips, width) = value.shape[2], strip_shape(call.cpu, value.shape[3])
+    heads = value.shape[2]
+    strips, width = strip_shape(call.cpu, value.shape[3], backward.MOST_COLUMNS)
     # A key head is cut into parts only to keep the cores busy, since each part has its own sums.
     cores, whole = host.cores(), batch * key_heads
     wanted = 1 if whole % cores == 0 else -(-cores * _WORKERS_PER_CORE // whole)

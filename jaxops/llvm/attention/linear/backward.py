@@ -26,6 +26,8 @@ from jaxops.llvm.codegen.values import Value, fma, index, lanes, maximum, splat,
 
 # The gradients that are sums over strips. Each is `[B, T, heads, parts, features]`, in float32.
 SUMMED = ("d_query", "d_key", "d_log_decay", "d_beta")
+# Each row of a strip costs a sum across lanes, so this pass gains from wider strips.
+MOST_COLUMNS = 64
 
 
 def kernel(scale: float, task: Task) -> None:
@@ -34,7 +36,7 @@ def kernel(scale: float, task: Task) -> None:
     The value heads of a key head, and the strips of each, are cut into so many parts, each with
     sums of its own. A task takes every `workers`-th part, and has its own row of "checkpoints".
     """
-    chunk, buffers = Chunk(task, scale), task.buffers
+    chunk, buffers = Chunk(task, scale, MOST_COLUMNS), task.buffers
     (batch, _, key_heads, _), heads = buffers["key"].shape, buffers["value"].shape[2]
     head_parts, strip_parts = task.sizes["head_parts"], task.sizes["strip_parts"]
     group, parts, walk = index(heads) // key_heads, head_parts * strip_parts, _Walk(chunk)
@@ -81,7 +83,7 @@ class _Walk:
     """The scratch for a strip's backward pass.
 
     Attributes:
-        partial: for d_query, d_key and d_log_decay, a vector to sum for each row of P.
+        partial: for d_query, d_key and d_log_decay, a vector to sum for each of a few rows of P.
     """
 
     def __init__(self, chunk: Chunk) -> None:
@@ -89,11 +91,8 @@ class _Walk:
         self.states = task.scratch("states", CHUNK + 1, chunk.size, chunk.width)
         self.gradient = task.scratch("gradient", chunk.size, chunk.width)
         self.d_outputs = task.scratch("d_outputs", CHUNK, chunk.width)
-        self.partial = task.scratch("partial", chunk.padded_size, 3, lanes())
+        self.partial = task.scratch("partial", 3, lanes(), lanes())
         self.checkpoints = task.buffers["checkpoints"].specialized(2).at(task.number)
-        for h in loop(chunk.size, chunk.padded_size):
-            for i in range(3):
-                self.partial[h, i, Span(0, lanes())] = 0
 
     def run(self, strip: Strip, sums: dict[str, Buffer]) -> None:
         state, chunks = self.states.at(0), (strip.length + CHUNK - 1) // CHUNK
@@ -137,8 +136,8 @@ class _Walk:
                 d_recalled = [-x for x in d_values]
             for (_, place), x in zip(strip.columns, d_values, strict=True):
                 strip.row("d_value", first + t)[place] = x
-            self._multiply_rows(t, updates, d_recalled, "d_log_decay" in sums)
-            self._add_to_sums(t, updates, {name: x.at(first + t) for name, x in sums.items()})
+            own = {name: x.at(first + t) for name, x in sums.items()}
+            self._add_to_sums(t, updates, d_recalled, own)
             self._leave(t, d_recalled, d_updates)
             for _ in strip.resets_at(first + t):
                 strip.clear(self.gradient)
@@ -174,37 +173,40 @@ class _Walk:
                         d_updates[c].value = fma(earlier_key, g, d_updates[c].value)
                     self.gradient[h, span] = g
 
-    def _multiply_rows(
-        self, t: Value, updates: list[Value], d_recalled: list[Value] | None, decays: bool
+    def _add_to_sums(
+        self,
+        t: Value,
+        updates: list[Value],
+        d_recalled: list[Value] | None,
+        sums: dict[str, Buffer],
     ) -> None:
-        chunk, d_output, whole = self.chunk, self._row(self.d_outputs, t), Span(0, lanes())
-        for h in loop(0, chunk.size):
-            before, gradient = self._row(self.states.at(t), h), self._row(self.gradient, h)
-            d_key, d_decay = _dot(gradient, updates), _dot(gradient, before)
-            if d_recalled is not None:
-                recalled = _dot(before, d_recalled)
-                d_key = fma(chunk.decays[t, h], recalled, d_key)
-                d_decay = fma(chunk.keys[t, h], recalled, d_decay)
-            self.partial[h, 0, whole], self.partial[h, 1, whole] = _dot(before, d_output), d_key
-            if decays:
-                self.partial[h, 2, whole] = d_decay
-
-    def _add_to_sums(self, t: Value, updates: list[Value], sums: dict[str, Buffer]) -> None:
-        chunk, d_decay = self.chunk, sums.get("d_log_decay")
+        """Takes as many rows at a time as a vector has lanes, so that `partial` stays small."""
+        chunk, d_decay, whole = self.chunk, sums.get("d_log_decay"), Span(0, lanes())
         by_row = d_decay is not None and d_decay.traced_shape[-1] != 1
-        own, of_head = total(_dot(updates, self._row(self.d_outputs, t))), Var(splat(0.0))
+        d_output, of_head = self._row(self.d_outputs, t), Var(splat(0.0))
+        own = total(_dot(updates, d_output))
+
+        def summed(which: int) -> Value:
+            return totals([self.partial[which, i, whole] for i in range(lanes())])
+
         for span in vectors(chunk.size):
-            whole = Span(span.start, lanes())
-            decay, key = chunk.decays[t, whole], chunk.keys[t, whole]
-            queries, keys, decays = (
-                [self.partial[span.start + h, i, Span(0, lanes())] for h in range(lanes())]
-                for i in range(3)
-            )
-            sums["d_query"][span] += chunk.scale * fma(decay, totals(queries), key * own)
-            sums["d_key"][span] += totals(keys)
+            for i in loop(0, span.length):
+                h = span.start + i
+                before, gradient = self._row(self.states.at(t), h), self._row(self.gradient, h)
+                d_key, d_factor = _dot(gradient, updates), _dot(gradient, before)
+                if d_recalled is not None:
+                    recalled = _dot(before, d_recalled)
+                    d_key = fma(chunk.decays[t, h], recalled, d_key)
+                    d_factor = fma(chunk.keys[t, h], recalled, d_factor)
+                self.partial[0, i, whole], self.partial[1, i, whole] = _dot(before, d_output), d_key
+                if by_row:
+                    self.partial[2, i, whole] = d_factor
+                elif d_decay is not None:
+                    of_head.value += d_factor
+            decay, key = (x[t, Span(span.start, lanes())] for x in (chunk.decays, chunk.keys))
+            sums["d_query"][span] += chunk.scale * fma(decay, summed(0), key * own)
+            sums["d_key"][span] += summed(1)
             if d_decay is not None and by_row:
-                d_decay[span] += decay * totals(decays)
-            elif d_decay is not None:
-                of_head.value += functools.reduce(Value.__add__, decays)
+                d_decay[span] += decay * summed(2)
         if d_decay is not None and not by_row:
             d_decay[0] += chunk.decays[t, 0] * total(of_head.value)

@@ -17,15 +17,13 @@ from jaxops.llvm.codegen.values import Index, Value, clip, fma, index, lanes, mi
 
 # The backward pass holds a strip for each step of a chunk, in the second-level cache.
 CHUNK = 16
-# With 128 rows, that is half of the smallest first-level cache.
-_MOST_COLUMNS = 32
 # A step keeps three rows of a strip in registers.
 _MOST_VECTORS = 4
 
 
-def strip_shape(cpu: Cpu, value_size: int) -> tuple[int, int]:
+def strip_shape(cpu: Cpu, value_size: int, most_columns: int) -> tuple[int, int]:
     """Returns the number of strips in a head, and their width, which is whole vectors."""
-    count = -(-value_size // min(_MOST_COLUMNS, _MOST_VECTORS * cpu.lanes))
+    count = -(-value_size // min(most_columns, _MOST_VECTORS * cpu.lanes))
     return count, -(-value_size // (count * cpu.lanes)) * cpu.lanes
 
 
@@ -39,11 +37,11 @@ class Chunk:
         errors: `v - k @ S` under the delta rule, and else `v`.
     """
 
-    def __init__(self, task: Task, scale: float) -> None:
+    def __init__(self, task: Task, scale: float, most_columns: int) -> None:
         self.task, self.scale = task, scale
         self.size, self.value_size = (task.buffers[x].traced_shape[-1] for x in ("key", "value"))
         self.padded_size = -(-self.size // lanes()) * lanes()
-        self.strips, self.width = strip_shape(ir.current().cpu, self.value_size)
+        self.strips, self.width = strip_shape(ir.current().cpu, self.value_size, most_columns)
         self.spans, self.is_delta = spans(0, self.width), "beta" in task.buffers
         self.queries, self.keys, self.decays, self.recalling = (
             task.scratch(name, CHUNK, self.padded_size)
