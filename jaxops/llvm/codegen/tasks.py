@@ -16,6 +16,7 @@ from jaxops.core.cpu import FFI_MAJOR, FFI_MINOR, Cpu
 from jaxops.llvm.codegen import ffi, ir
 from jaxops.llvm.codegen.buffers import CACHE_LINE, Buffer, row_major
 from jaxops.llvm.codegen.control import Var, branch, loop, when, while_
+from jaxops.llvm.codegen.pages import advise_huge_pages
 from jaxops.llvm.codegen.values import Index, Value, index, minimum
 
 # A job is the state of one call, in words. Each counter has its own cache line, and each task's
@@ -224,6 +225,9 @@ def _succeeds(function: str, **fields: object) -> Value:
 def _write_handler(name: str, signature: Signature, task: Task) -> None:
     with ir.function("handler", "ptr", "%frame"):
         _answer_metadata_query()
+        for i, (result, like) in enumerate(signature.results.items()):
+            if like.shape and result + BEFORE not in signature.operands:
+                advise_huge_pages(_buffer("%frame", "rets", i, result, like))
         sizes = _sizes("%frame", signature)
         words = _PROGRESS + sizes["tasks"] * int(task.is_ordered)
         job = ir.call("calloc", "ptr", ("i64", words.name), ("i64", "8"))

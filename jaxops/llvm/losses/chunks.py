@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from jaxops.core.cpu import Cpu
 from jaxops.llvm.codegen import ir
 from jaxops.llvm.codegen.buffers import Buffer
-from jaxops.llvm.codegen.control import Span, Var, loop, spans, unrolled, vectors, when
+from jaxops.llvm.codegen.control import Span, Var, loop, spans, unrolled, vectors
 from jaxops.llvm.codegen.elementary import softmax_exp
-from jaxops.llvm.codegen.pages import advise_huge_pages
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.tile import tile, tile_shape
 from jaxops.llvm.codegen.values import (
@@ -158,9 +157,6 @@ def forward(bits: int | None, smoothed: bool, cap: float | None, task: Task) -> 
 def backward(bits: int | None, cap: float | None, task: Task) -> None:
     """A task takes one chunk. The tasks add in turn to "d_x", which is laid out as "by_input"."""
     buffers, chunk = task.buffers, _Chunk(task, task.number * CHUNK, bits)
-    if "d_weight" in buffers:
-        with when(task.number == 0):
-            advise_huge_pages(buffers["d_weight"])
     width, d_logits = chunk.width, chunk.logits
     strips = math.ceil(chunk.inputs / width)
     d_weight = _matrix(task, "a chunk's gradient", CHUNK, chunk.inputs)

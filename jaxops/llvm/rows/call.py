@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops.core.cpu import Cpu
-from jaxops.llvm.codegen.control import loop, when
+from jaxops.llvm.codegen.control import loop
 from jaxops.llvm.codegen.launch import launch
-from jaxops.llvm.codegen.pages import advise_huge_pages
 from jaxops.llvm.codegen.tasks import Task
 from jaxops.llvm.codegen.values import Index, minimum
 from jaxops.llvm.rows.block import MOST_JOINED, PARTS, Block
@@ -152,9 +151,6 @@ def _write_task(program: Program, layout: Layout, shared: frozenset[str], task: 
         task.buffers[name] = dataclasses.replace(
             task.buffers[name], shape=x.shape, strides=x.strides, traced_shape=x.traced_shape
         )
-    with when(task.number == 0):
-        for name in program.elementwise:
-            advise_huge_pages(task.buffers[name])
     part, rest = task.number // sizes["groups"], task.number % sizes["groups"]
     # Neighbouring tasks take neighbouring memory.
     places: dict[int, Index] = {}
