@@ -10,33 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks import onnx_runtime
+from benchmarks import heads_first, onnx_runtime
 from benchmarks.harness import OURS, Case, measure
 
 Shape = tuple[int, int, int, int]
 _QUERY, _CACHE = (4, 1, 32, 128), (4, 4096, 8, 128)
 _on_xla = functools.partial(jaxops.dot_product_attention, implementation="xla")
-
-
-def _heads_first(query: Any, key: Any, value: Any, **options: Any) -> Any:
-    """The plain formula, which is often stock JAX's fastest form.
-
-    It reads the arrays as if they were stored with heads first, so it pays for no transpose.
-    """
-    (batch, queries, _, size), (_, keys, heads, _) = query.shape, key.shape
-    q = query.reshape(batch, heads, -1, size)
-    k, v = (x.reshape(batch, heads, keys, size) for x in (key, value))
-    t, s = jnp.arange(q.shape[2])[:, None] % queries, jnp.arange(keys)
-    logits, hidden = (q * size**-0.5) @ k.mT, []
-    if options["is_causal"]:
-        hidden.append(s > t)
-    if (window := options["local_window_size"]) is not None:
-        hidden.append(s < t - window[0])
-    if (lengths := options["key_value_seq_lengths"]) is not None:
-        hidden.append(s >= lengths[:, None, None, None])
-    if hidden:
-        logits += jnp.where(functools.reduce(jnp.logical_or, hidden), -jnp.inf, 0)
-    return (jax.nn.softmax(logits) @ v).reshape(query.shape)
 
 
 def _case(
@@ -92,7 +71,7 @@ def _case(
         floor,
         torch=("benchmarks.attention_torch:attention", keywords),
         onnx=functools.partial(onnx_runtime.attention, causal=causal) if in_onnx else None,
-        yardsticks={"heads first": functools.partial(call, _heads_first)},
+        yardsticks={"heads first": functools.partial(call, heads_first.attention)},
         flops=2 * products * batch * queries * seen * heads * size,
         tolerance=3e-2 if bfloat16 else 1e-4,
         against=["xla"] if queries == 1 else ["PyTorch", "ONNX Runtime"],

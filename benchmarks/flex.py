@@ -1,4 +1,4 @@
-"""`flex_attention` beside `jax.nn.dot_product_attention`, which gets a ready dense bias or mask."""
+"""`flex_attention` beside stock JAX, which gets a ready dense bias or mask."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
+from benchmarks import heads_first
 from benchmarks.harness import Case
 
 _SHAPE, _BUCKETS = (1, 4096, 8, 64), 257
@@ -39,10 +40,12 @@ def _learnt(query: Array, key: Array, value: Array, table: Array) -> Array:
     return jaxops.flex_attention(query, key, value, score_mod=functools.partial(_relative, table))
 
 
-def _learnt_dense(query: Array, key: Array, value: Array, table: Array) -> Array:
+def _learnt_dense(
+    query: Array, key: Array, value: Array, table: Array, attend: Any = jax.nn.dot_product_attention
+) -> Array:
     positions = jnp.arange(query.shape[1])
     bias = _relative(table, 0, 0, slice(None), positions[:, None], positions)
-    return jax.nn.dot_product_attention(query, key, value, bias[None])
+    return attend(query, key, value, bias[None])
 
 
 def _with_gradients(attend: Callable[..., Array], *arrays: Array) -> Any:
@@ -59,6 +62,7 @@ def cases() -> Iterator[Case]:
         lambda *xs: jaxops.flex_attention(*xs[:3], score_mod=alibi, is_causal=True),
         {"jax.nn": functools.partial(stock, is_causal=True)},
         5,
+        yardsticks={"heads first": functools.partial(heads_first.attention, is_causal=True)},
     )
     yield Case(
         f"a window of 256 and the first 64 keys, {shape}",
@@ -66,12 +70,24 @@ def cases() -> Iterator[Case]:
         lambda *xs: jaxops.flex_attention(*xs[:3], mask_mod=window_and_start),
         {"jax.nn": lambda q, k, v, mask: stock(q, k, v, mask=mask)},
         8,
+        yardsticks={"heads first": lambda q, k, v, mask: heads_first.attention(q, k, v, mask=mask)},
     )
     table = np.cos(np.arange(12 * _BUCKETS, dtype=np.float32)).reshape(12, -1)
     inputs = _inputs(lambda *_: table, (1, 1024, 12, 64))
-    yield Case("a relative table, [1, 1024, 12, 64]", inputs, _learnt, {"jax.nn": _learnt_dense})
-    ours, theirs = (functools.partial(_with_gradients, f) for f in (_learnt, _learnt_dense))
-    yield Case("the same with all gradients", inputs, ours, {"jax.nn": theirs}, tolerance=1e-3)
+    plain = functools.partial(_learnt_dense, attend=heads_first.attention)
+    name = "a relative table, [1, 1024, 12, 64]"
+    yield Case(name, inputs, _learnt, {"jax.nn": _learnt_dense}, yardsticks={"heads first": plain})
+    ours, theirs, plain = (
+        functools.partial(_with_gradients, f) for f in (_learnt, _learnt_dense, plain)
+    )
+    yield Case(
+        "the same with all gradients",
+        inputs,
+        ours,
+        {"jax.nn": theirs},
+        yardsticks={"heads first": plain},
+        tolerance=1e-3,
+    )
 
 
 def notes() -> Iterator[str]:

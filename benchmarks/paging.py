@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
+from benchmarks import heads_first
 from benchmarks.harness import Case
 
 _BATCH, _LONGEST, _HEADS, _KEY_HEADS, _SIZE, _PAGE = 16, 4096, 32, 8, 64, 16
@@ -35,9 +36,10 @@ def _paged(*arrays: Array, implementation: Any = None) -> Array:
     return jaxops.paged_attention(*arrays[:5], implementation=implementation)
 
 
-def _gathered(query: Array, keys: Array, values: Array, table: Array, n: Array, *_: Any) -> Array:
+def _gathered(attend: Callable[..., Array], *arrays: Array) -> Array:
+    query, keys, values, table, lengths = arrays[:5]
     keys, values = _in_order(keys, table), _in_order(values, table)
-    return jax.nn.dot_product_attention(query, keys, values, key_value_seq_lengths=n)
+    return attend(query, keys, values, key_value_seq_lengths=lengths)
 
 
 def _contiguous(query: Array, *arrays: Array) -> Array:
@@ -85,9 +87,11 @@ def _stepping(paged: bool, dtype: str) -> Callable[..., Array]:
 def cases() -> Iterator[Case]:
     """Yields the rows."""
     on_xla = functools.partial(_paged, implementation="xla")
-    peers: dict[str, Any] = {"xla": on_xla, "gather, then jax.nn": _gathered}
+    gathered = functools.partial(_gathered, jax.nn.dot_product_attention)
+    peers: dict[str, Any] = {"xla": on_xla, "gather, then jax.nn": gathered}
     decoding = Case(f"decode {_NAME}", _inputs, _paged, peers, 1.5)
-    yield decoding
+    plain = functools.partial(_gathered, heads_first.attention)
+    yield dataclasses.replace(decoding, yardsticks={"gather, then heads first": plain})
     contiguous = {"our contiguous cache": _contiguous}
     yield dataclasses.replace(decoding, name="decode the same", peers=contiguous, floor=0.75)
     yield Case("48 queries for each", functools.partial(_inputs, queries=48), _paged, contiguous)

@@ -1,4 +1,4 @@
-"""Shows attention and its gradient beside stock JAX: implementation, error, time and memory."""
+"""Shows attention and its gradient beside `jax.nn`: implementation, error, time and memory."""
 
 import argparse
 import functools

@@ -36,10 +36,14 @@ def dot_product_attention(
     is_causal: bool,
     segment_ids: Array,
 ) -> Array:
-    same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    if scale is not None:
-        query *= scale * query.shape[-1] ** 0.5
-    return jax.nn.dot_product_attention(query, key, value, mask=same, is_causal=is_causal)
+    """On a CPU, this formula with heads first is faster than `jax.nn.dot_product_attention`."""
+    (heads, size), key_heads = query.shape[2:], key.shape[2]
+    visible = segment_ids[:, :, None] == segment_ids[:, None, :]
+    hiding = jnp.where(jnp.tril(visible) if is_causal else visible, 0, -jnp.inf)
+    query *= size**-0.5 if scale is None else scale
+    q, k, v = (x.swapaxes(1, 2) for x in (query, key, value))
+    k, v = (jnp.repeat(x, heads // key_heads, 1) for x in (k, v))
+    return (jax.nn.softmax(q @ k.mT + hiding[:, None]) @ v).swapaxes(1, 2)
 
 
 def linear_cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
