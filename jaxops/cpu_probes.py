@@ -1,5 +1,6 @@
 """The probes of the ops that have kernels for a CPU alone. `jaxops.probes` has the others."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops.ports import paddle
 from jaxops.probes import Probe
 
 
@@ -94,9 +96,16 @@ def _paths() -> Iterator[Probe]:
     for name in ("crf_decode", "crf_log_partition", "crf_marginals"):
         function = functools.partial(getattr(jaxops, name), lengths=lengths)
         yield Probe(name, function, [(3, 40, 21), (21, 21)], "float32", name == "crf_log_partition")
+    yield Probe("paddle.crfdecoding", _trellis, [(3, 40, 21), (23, 21)], "float32", False)
     for name in ("ctc_loss", "ctc_align"):
         function = functools.partial(getattr(jaxops, name), labels=labels, lengths=[40, 31, 23])
         yield Probe(name, function, [(3, 40, 21)], "float32", name == "ctc_loss")
+
+
+def _trellis(emission: jax.Array, transition: jax.Array, implementation: Any = None) -> Any:
+    """A port takes no `implementation`."""
+    with jaxops.use_implementation(implementation) if implementation else contextlib.nullcontext():
+        return paddle.crfdecoding(emission, transition)
 
 
 def _order() -> Iterator[Probe]:

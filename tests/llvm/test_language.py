@@ -58,7 +58,8 @@ def test_a_stray_access_is_an_error_that_names_the_kernel_and_the_buffer(name):
         ACCESSES[name](task.buffers["x"], task.buffers["y"], task.sizes["i"])
 
     def call(i):
-        return run(kernel, {"x": jnp.ones((2, 20))}, {"y": jnp.zeros(1)}, i=i)["y"].tolist()
+        operands, results = {"x": jnp.ones((2, 20))}, {"y": jnp.zeros(1)}
+        return run(kernel, operands, results, {"checked": True}, i=i)["y"].tolist()
 
     assert call(0) == [1]
     buffer = "y" if name in ("store", "tail") else "x"
