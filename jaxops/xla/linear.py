@@ -77,10 +77,11 @@ def _product(call: Call, x: Array, inputs_first: bool) -> Array:
     def write(first: Any, length: int, y: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(y, strip(first, length) @ rows.T, first, 0)
 
-    if call.weight.dtype == call.dtype:  # The barrier keeps XLA from swapping the operands back.
+    stored = call.weight.dtype
+    if stored == call.dtype:  # The barrier keeps XLA from swapping the operands back.
         y = lax.optimization_barrier(strip(0, count) @ rows.T)
-    elif _cannot_be_sliced(call) and not inputs_first:
-        # That XLA converts in registers for a sum of products, and for one row's matmul.
+    elif not inputs_first and stored == jnp.bfloat16 and narrow.is_converted_whole(stored):
+        # It would be copied for the strips, but not for a sum of products or one row's matmul.
         weight = call.weight.reshape(count, columns).astype(call.dtype)
         y = (rows @ weight.T if len(rows) == 1 else (rows[:, None] * weight).sum(-1)).T
     else:
@@ -89,11 +90,6 @@ def _product(call: Call, x: Array, inputs_first: bool) -> Array:
         y = lax.fori_loop(0, whole, lambda i, y: step(i * size, size, y), y)
         y = step(whole * size, rest, y) if rest else y
     return (y if inputs_first else y.T).reshape(*x.shape[:-1], -1)
-
-
-def _cannot_be_sliced(call: Call) -> bool:
-    """Before jax 0.11, XLA copies all of a bfloat16 weight to slice it."""
-    return call.weight.dtype == jnp.bfloat16 and not tuning.XLA_INDEXES_BFLOAT16
 
 
 def _strips(call: Call, columns: int) -> Callable[[Any, int], Array]:
