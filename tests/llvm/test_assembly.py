@@ -59,8 +59,8 @@ def test_the_pattern_finds_a_spill():
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
-@pytest.mark.parametrize("rows", [16, 64])
-def test_linear_s_tiles_stay_in_registers(target, rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "size"), [(16, 512), (16, 576), (64, 576)])
+def test_linear_s_tiles_stay_in_registers(target, rows, size, monkeypatch):
     (processor, _, multiply), loops = TARGETS[target], []
 
     def record(name, text, processor):
@@ -69,10 +69,9 @@ def test_linear_s_tiles_stay_in_registers(target, rows, monkeypatch):
         return name
 
     def program(x, weight):
-        packed = jaxops.QuantizedWeight(
-            weight[:, :288].astype("int8"), weight[:, :18], None, 4, 576
-        )
-        plain = jaxops.QuantizedWeight(weight.astype("int8"), weight[:, :18], None, 8, 576)
+        values, scale = weight.astype("int8"), weight[:, : size // 32]
+        packed = jaxops.QuantizedWeight(values[:, : size // 2], scale, None, 4, size)
+        plain = jaxops.QuantizedWeight(values, scale, None, 8, size)
         return [
             jaxops.linear(x, w, inputs_first=i, implementation="llvm")
             for w, i in [(weight, False), (weight, True), (packed, False), (plain, False)]
@@ -81,8 +80,8 @@ def test_linear_s_tiles_stay_in_registers(target, rows, monkeypatch):
     monkeypatch.setattr(compiler, "register", record)
     with cpu.override_cpu(**processor._asdict()):
         jax.jit(program).lower(
-            jax.ShapeDtypeStruct((rows, 576), "float32"),
-            jax.ShapeDtypeStruct((576, 576), "bfloat16"),
+            jax.ShapeDtypeStruct((rows, size), "float32"),
+            jax.ShapeDtypeStruct((size, size), "bfloat16"),
         )
     assert [bool(own) for own in loops] == [True] * 4
     assert not [x for own in loops for x in own if SPILL.search(x)]
